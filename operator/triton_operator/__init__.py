@@ -1,0 +1,1 @@
+"""Gets models from S3 into NVIDIA Triton."""

@@ -1,0 +1,1 @@
+"""The TritonModel resource. The CRD is generated from these models."""

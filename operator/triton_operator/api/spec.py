@@ -1,0 +1,130 @@
+"""What a user asks for."""
+
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from triton_operator.api import duration
+from triton_operator.api.base import ApiModel, cel
+from triton_operator.api.tensors import ModelTest, Tensor
+
+# Triton aborts on a version folder that overflows its integer. This leaves room for timestamps.
+MAX_VERSION = 10**15
+MODEL_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9._-]*$"
+MAX_MODEL_NAME = 240
+
+_NEEDS_SOURCE = "source is required, except for an ensemble defined by config.ensembleScheduling"
+_INTERVAL_TOO_SHORT = "interval must be at least 1s"
+
+
+class Format(StrEnum):
+    TORCHSCRIPT = "torchscript"
+    PYTORCH = "pytorch"
+    ONNX = "onnx"
+    PYTHON = "python"
+    TENSORRT = "tensorrt"
+    CUSTOM = "custom"
+    ENSEMBLE = "ensemble"
+    OTHER = "other"
+
+
+class Check(StrEnum):
+    DETERMINISM = "Determinism"
+    BATCHING = "Batching"
+    RUN = "Run"
+    CONFIG = "Config"
+
+
+class SecretRef(ApiModel):
+    name: str = Field(min_length=1, max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")
+    """The Secret's name."""
+    key: str | None = None
+    """Picks a JSON entry of a KServe or ModelMesh storage-config Secret."""
+
+
+class Source(ApiModel):
+    uri: str = Field(pattern=r"^s3://[A-Za-z0-9._-]+(/[\s\S]*)?$", max_length=2048)
+    """s3://BUCKET/KEY of one object, an archive or a prefix. Never percent-decoded."""
+    secret_ref: SecretRef | None = None
+    """A Secret in this namespace with the credentials. Without one, the operator's identity is used."""
+    endpoint: str | None = Field(default=None, max_length=2048)
+    """The S3 endpoint. Defaults to the Secret's, else the operator's."""
+    region: str | None = Field(default=None, max_length=64)
+    """The bucket's region. Defaults to the Secret's, else the operator's."""
+    version_id: str | None = None
+    """Pins a single object to one of its S3 versions."""
+    sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The SHA-256 that a single object or archive must have."""
+    include: list[str] = []
+    """Globs over paths below a prefix. If given, only matching files are pulled."""
+    exclude: list[str] = []
+    """Globs over paths below a prefix. Matching files are not pulled."""
+
+    @property
+    def bucket(self) -> str:
+        return self.uri.removeprefix("s3://").partition("/")[0]
+
+    @property
+    def key(self) -> str:
+        return self.uri.removeprefix("s3://").partition("/")[2]
+
+
+class Spec(ApiModel):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            ("has(self.source) || (has(self.config) && has(self.config.ensembleScheduling))", _NEEDS_SOURCE),
+            (
+                "has(self.modelName) == has(oldSelf.modelName)"
+                " && (!has(self.modelName) || self.modelName == oldSelf.modelName)",
+                "modelName is immutable",
+            ),
+        )
+    )
+
+    source: Source | None = None
+    """Where the model's files are. Only an ensemble may have none."""
+    model_name: str | None = Field(default=None, pattern=MODEL_NAME_PATTERN, max_length=MAX_MODEL_NAME)
+    """The name in Triton. Defaults to metadata.name. Immutable."""
+    version: Annotated[int, Field(ge=1, le=MAX_VERSION)] | None = None
+    """Publishes under this number and retires higher ones. Unset, new content gets the next number."""
+    retain_versions: int = Field(default=2, ge=1, le=100)
+    """How many versions stay in the repository and are served."""
+    format: Format | None = None
+    """The model's format. Detected from its files if unset."""
+    example_inputs: list[Tensor] = Field(default=[], max_length=64)
+    """Inputs to run the model on, where the file does not reveal them. Named as forward's arguments, or in their order."""  # noqa: E501
+    dynamic_batching: bool | None = None
+    """Whether Triton batches across requests. Unset, it does where that is proven safe."""
+    config: dict[str, Any] | None = None
+    """Triton's ModelConfig in camelCase, merged over the generated or bundled config."""
+    tests: list[ModelTest] = Field(default=[], max_length=64)
+    """Requests with expected answers. A version that fails one is not kept."""
+    skip_checks: list[Check] = []
+    """Checks to leave out: Determinism, Batching (trust the config), Run (never execute the model in the operator), Config (do not validate it)."""  # noqa: E501
+    allow_breaking_changes: bool = False
+    """Allows a signature that existing clients' requests would no longer fit."""
+    interval: str = Field(
+        default="5m",
+        pattern=duration.PATTERN,
+        max_length=32,
+        json_schema_extra=cel(("duration(self) >= duration('1s')", _INTERVAL_TOO_SHORT)),
+    )
+    """How often the source and the volume are checked, such as 30s or 1h."""
+    suspend: bool = False
+    """Stops reconciling. Deletion still proceeds."""
+    deletion_policy: Literal["Delete", "Retain"] = "Delete"
+    """Whether deleting the resource removes the model, or leaves its files unowned."""
+
+    @field_validator("interval")
+    @classmethod
+    def _interval_is_sane(cls, interval: str) -> str:
+        if duration.seconds(interval) < 1:
+            raise ValueError(_INTERVAL_TOO_SHORT)
+        return interval
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.source is None and "ensembleScheduling" not in (self.config or {}):
+            raise ValueError(_NEEDS_SOURCE)
+        return self

@@ -1,0 +1,99 @@
+"""Tensors as plain data: example inputs, and the inputs and expected outputs of tests."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, WithJsonSchema, model_validator
+
+from triton_operator.api.base import ApiModel
+
+DataType = Literal[
+    "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64",
+    "FP16", "FP32", "FP64", "BF16", "STRING", "BYTES",
+]  # fmt: skip
+Element = Annotated[Any, WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})]
+
+
+class Tensor(ApiModel):
+    """A named tensor."""
+
+    name: str = Field(min_length=1, max_length=253)
+    """The tensor's name."""
+    data_type: DataType
+    """Triton's data type, without the TYPE_ prefix. BYTES is another name for STRING."""
+    shape: list[Annotated[int, Field(ge=0)]] = Field(max_length=32)
+    """The whole shape, batch axis included."""
+    data: list[Element] | None = None
+    """The values, flat, in row-major order."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.data_type in ("STRING", "BYTES")
+
+    @model_validator(mode="after")
+    def _data_fits(self) -> Self:
+        if self.data is None:
+            return self
+        if len(self.data) != math.prod(self.shape):
+            raise ValueError(
+                f"tensor {self.name!r} has {len(self.data)} values, "
+                f"but its shape {self.shape} needs {math.prod(self.shape)}"
+            )
+        for value in self.data:
+            if not self._holds(value):
+                raise ValueError(f"tensor {self.name!r} is {self.data_type} and cannot hold {value!r}")
+        return self
+
+    def _holds(self, value: object) -> bool:
+        if self.is_text or not isinstance(value, int | float):
+            return self.is_text and isinstance(value, str)
+        if self.data_type == "BOOL":
+            return value in (0, 1)
+        if "INT" not in self.data_type:
+            return True
+        span = 1 << int(self.data_type.partition("INT")[2])
+        lowest = 0 if self.data_type.startswith("U") else -span // 2
+        return bool(lowest <= value < lowest + span and value == int(value))
+
+
+class ModelTest(ApiModel):
+    """A request and the answer that it must get."""
+
+    name: str = Field(min_length=1, max_length=253)
+    """Names the test in messages."""
+    inputs: list[Tensor] = Field(min_length=1, max_length=64)
+    """The request. Every input needs data."""
+    outputs: list[Tensor] = Field(min_length=1, max_length=64)
+    """Expected outputs; others are ignored. Without data, only the type and shape are compared."""
+    tolerance: float = Field(default=1e-4, ge=0)
+    """A floating-point value may differ by this much, or by this fraction of the expected value if that is more."""  # noqa: E501
+
+    @model_validator(mode="after")
+    def _inputs_have_data(self) -> Self:
+        for tensor in self.inputs:
+            if tensor.data is None:
+                raise ValueError(f"input {tensor.name!r} of test {self.name!r} needs data")
+        return self
+
+    def mismatch(self, answer: Mapping[str, Tensor]) -> str | None:
+        """Says how the model's outputs differ from the expected ones, if they do."""
+        for expected in self.outputs:
+            actual = answer.get(expected.name)
+            if actual is None:
+                return f"the model has no output {expected.name!r}, only {', '.join(answer)}"
+            if difference := self._difference(expected, actual):
+                return f"output {expected.name!r} {difference}"
+        return None
+
+    def _difference(self, expected: Tensor, actual: Tensor) -> str | None:
+        if actual.data_type != expected.data_type and not (actual.is_text and expected.is_text):
+            return f"is {actual.data_type}, expected {expected.data_type}"
+        if actual.shape != expected.shape:
+            return f"has shape {actual.shape}, expected {expected.shape}"
+        inexact = expected.data_type.startswith(("FP", "BF"))
+        for index, (wanted, got) in enumerate(zip(expected.data or (), actual.data or (), strict=False)):
+            close = inexact and abs(got - wanted) <= self.tolerance * max(1, abs(wanted))
+            if not close and got != wanted:
+                return f"has {got!r} at index {index}, expected {wanted!r}"
+        return None

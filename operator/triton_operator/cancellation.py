@@ -1,0 +1,30 @@
+"""How an edit, a delete or a shutdown stops a pass that is running in another thread."""
+
+import threading
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Cancellation:
+    def __init__(self) -> None:
+        self._event = threading.Event()
+        self.resumable = False
+
+    def cancel(self, *, resumable: bool = False) -> None:
+        """`resumable` means a shutdown: the work is still wanted, and the next process takes it up."""
+        self.resumable = resumable
+        self._event.set()
+
+    @property
+    def cancelled(self) -> bool:
+        return self._event.is_set()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Cancelled
+
+    def sleep(self, seconds: float) -> None:
+        if self._event.wait(seconds):
+            raise Cancelled

@@ -1,0 +1,1 @@
+"""Everything that knows Kubernetes: watches, scheduling, status, Events, metrics and Jobs."""

@@ -1,0 +1,45 @@
+"""Failures that reach a resource's status. A message names the thing, the cause and the fix."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    SOURCE_NOT_FOUND = "SourceNotFound"
+    SOURCE_UNREACHABLE = "SourceUnreachable"
+    SOURCE_CHANGING = "SourceChanging"
+    ACCESS_DENIED = "AccessDenied"
+    SECRET_NOT_FOUND = "SecretNotFound"
+    CHECKSUM_MISMATCH = "ChecksumMismatch"
+    INVALID_ARTIFACT = "InvalidArtifact"
+    INVALID_CONFIG = "InvalidConfig"
+    INSPECTION_FAILED = "InspectionFailed"
+    TEST_FAILED = "TestFailed"
+    BREAKING_CHANGE = "BreakingChange"
+    NAME_CONFLICT = "NameConflict"
+    DEPENDENCY_NOT_READY = "DependencyNotReady"
+    LOAD_FAILED = "LoadFailed"
+    LOAD_PENDING = "LoadPending"
+    INSUFFICIENT_SPACE = "InsufficientSpace"
+    VOLUME_NOT_WRITABLE = "VolumeNotWritable"
+    LIMIT_EXCEEDED = "LimitExceeded"
+    UNSUPPORTED_RECORD = "UnsupportedRecord"
+    JOB_FAILED = "JobFailed"
+    INTERNAL_ERROR = "InternalError"
+
+
+class ModelError(Exception):
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class StallingError(ModelError):
+    """A person must act."""
+
+
+class TransientError(ModelError):
+    """A retry may succeed."""

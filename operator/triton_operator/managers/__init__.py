@@ -1,0 +1,1 @@
+"""TritonModelStorageManager, and one subclass for each model format."""

@@ -1,0 +1,1 @@
+"""Triton's ModelConfig: parse, merge, validate and render."""

@@ -1,0 +1,1 @@
+"""One pass over one model: observe, plan, prepare, publish, roll out, status."""

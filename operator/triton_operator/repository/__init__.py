@@ -1,0 +1,1 @@
+"""The volume: layout, records, atomic publishing, recovery and the lock."""

@@ -1,0 +1,94 @@
+"""File operations with the durability and atomicity that publishing relies on."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+
+# Triton runs under another UID.
+FILE_MODE = 0o644
+FOLDER_MODE = 0o755
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+_FICLONE = 0x40049409
+_COPY_SIZE = 1 << 20
+# Past this many files one flush of the filesystem beats one for each, though it also waits for other writers.
+_MAX_SEPARATE_FLUSHES = 64
+
+
+@contextmanager
+def _descriptor(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def flush(path: Path) -> None:
+    with _descriptor(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def flush_tree(root: Path) -> None:
+    paths = [root, *root.rglob("*")]
+    if len(paths) <= _MAX_SEPARATE_FLUSHES or sys.platform != "linux":
+        for path in paths:
+            flush(path)
+        return
+    with _descriptor(root) as descriptor:
+        if _libc.syncfs(descriptor):
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code), str(root))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Only for the operator's own folders: the temporary file is a sibling."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.write_text(text, encoding="utf-8")
+    flush(temporary)
+    os.rename(temporary, path)
+    flush(path.parent)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swaps two entries in one step. False where the filesystem cannot, as on NFS."""
+    if not hasattr(_libc, "renameat2"):
+        return False
+    if _libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), str(first), None, str(second))
+
+
+def copy_file(source: Path, target: Path, cancel: Cancellation) -> None:
+    """Reflinks where it can. Never a hard link: that changes the source's ctime, and Triton reloads it."""
+    with source.open("rb") as reader, target.open("wb") as writer:
+        with suppress(OSError):
+            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+            return
+        while block := reader.read(_COPY_SIZE):
+            cancel.check()
+            writer.write(block)
+
+
+def require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise StallingError(
+            Reason.INSUFFICIENT_SPACE,
+            f"The model needs {needed} more bytes and the volume has {free} bytes free. "
+            "Enlarge the volume, delete models or lower retainVersions.",
+        )

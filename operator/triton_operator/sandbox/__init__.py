@@ -1,0 +1,1 @@
+"""The confined process in which a manager meets a user's model."""

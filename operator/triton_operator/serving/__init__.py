@@ -1,0 +1,1 @@
+"""Triton's HTTP API, over a set of replicas."""

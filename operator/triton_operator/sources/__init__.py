@@ -1,0 +1,1 @@
+"""S3: credentials, listing, transfer and archives."""
