@@ -1,0 +1,73 @@
+import os
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from dev.tools import why_triton_cannot_run
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """No test, nor any process that one starts, may find the developer's own cloud or cluster."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "KUBERNETES_", "TRITON_OPERATOR_")):
+            del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "KUBECONFIG"):
+        os.environ[name] = os.devnull
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    from dev.minio import Minio
+
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio):
+    return minio.create_bucket(f"models-{uuid.uuid4().hex[:12]}")
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    from dev.cluster import Cluster
+
+    with Cluster(tmp_path_factory.mktemp("cluster")) as server:
+        server.install_crd()
+        yield server
+
+
+@pytest.fixture
+def namespace(cluster):
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    cluster.kubectl("create", "namespace", name)
+    return name
+
+
+@pytest.fixture(scope="session")
+def needs_triton():
+    """For fixtures that start a Triton of their own."""
+    if reason := why_triton_cannot_run():
+        if os.environ.get("CI") == "true":
+            pytest.fail(reason)
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def start_triton(needs_triton, tmp_path_factory):
+    from dev.triton import Triton
+
+    with ExitStack() as servers:
+
+        def start(repository, mode="explicit", flags=()):
+            return servers.enter_context(Triton(repository, tmp_path_factory.mktemp("triton"), mode, flags))
+
+        yield start
