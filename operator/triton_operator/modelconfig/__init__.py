@@ -1,1 +1,29 @@
 """Triton's ModelConfig: parse, merge, validate and render."""
+
+from triton_operator.modelconfig.ensemble import check_wiring, members
+from triton_operator.modelconfig.overrides import from_spec, merge
+from triton_operator.modelconfig.parsing import parse, read_text
+from triton_operator.modelconfig.proto import ModelConfig
+from triton_operator.modelconfig.rendering import edit, render
+from triton_operator.modelconfig.schema import json_schema
+from triton_operator.modelconfig.signature import Signature, TensorSignature, breaking_change, signature_of
+from triton_operator.modelconfig.validation import served_versions, validate
+
+__all__ = [
+    "ModelConfig",
+    "Signature",
+    "TensorSignature",
+    "breaking_change",
+    "check_wiring",
+    "edit",
+    "from_spec",
+    "json_schema",
+    "members",
+    "merge",
+    "parse",
+    "read_text",
+    "render",
+    "served_versions",
+    "signature_of",
+    "validate",
+]

@@ -1,0 +1,91 @@
+"""What clients see of a model, and which changes break them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from triton_operator.modelconfig.proto import ModelConfig, type_name
+
+
+@dataclass(frozen=True)
+class TensorSignature:
+    name: str
+    data_type: str
+    """Such as FP32. Empty if left to auto-complete."""
+    shape: tuple[int, ...]
+    """The whole shape, with -1 for the batch axis. Empty if left to auto-complete."""
+    optional: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.data_type and self.shape)
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSignature, ...]
+    outputs: tuple[TensorSignature, ...]
+    max_batch_size: int
+
+    @property
+    def is_known(self) -> bool:
+        tensors = self.inputs + self.outputs
+        return bool(self.inputs and self.outputs) and all(tensor.is_known for tensor in tensors)
+
+
+def signature_of(config: ModelConfig) -> Signature:
+    batch_axis = (-1,) if config.max_batch_size > 0 else ()
+
+    def describe(tensor: Any, optional: bool = False) -> TensorSignature:
+        shape = (*batch_axis, *tensor.dims) if tensor.dims else ()
+        return TensorSignature(tensor.name, type_name(tensor.data_type), shape, optional)
+
+    return Signature(
+        tuple(describe(tensor, tensor.optional) for tensor in config.input),
+        tuple(describe(tensor) for tensor in config.output),
+        config.max_batch_size,
+    )
+
+
+def breaking_change(old: Signature, new: Signature) -> str | None:
+    """Why requests that fit `old` would not fit `new`, or would get answers of another type or shape.
+
+    Whole shapes are compared, so turning batching on or off is no change by itself, although it adds or
+    lifts a limit on the first axis. Lowering a limit that clients already knew is a change.
+    """
+    if not (old.is_known and new.is_known):
+        return None
+    return "; ".join(_breaks(old, new)) or None
+
+
+def _breaks(old: Signature, new: Signature) -> Iterator[str]:
+    widened = any(
+        before.name == after.name and before.shape != after.shape and _covers(after.shape, before.shape)
+        for before in old.inputs
+        for after in new.inputs
+    )
+    for role, olds, news in (("input", old.inputs, new.inputs), ("output", old.outputs, new.outputs)):
+        by_name = {tensor.name: tensor for tensor in news}
+        # An output's axis may become variable along with an input's: old requests get the old shape.
+        may_widen = role == "input" or widened
+        for before in olds:
+            after = by_name.get(before.name)
+            subject = f"{role} {before.name!r}"
+            if after is None:
+                yield f"{subject} is removed or renamed"
+            elif after.data_type != before.data_type:
+                yield f"{subject} changes from {before.data_type} to {after.data_type}"
+            elif after.shape != before.shape and not (may_widen and _covers(after.shape, before.shape)):
+                yield f"{subject} changes shape from {list(before.shape)} to {list(after.shape)}"
+    required = {tensor.name for tensor in old.inputs if not tensor.optional}
+    for tensor in new.inputs:
+        if not tensor.optional and tensor.name not in required:
+            yield f"input {tensor.name!r} is newly required"
+    if 0 < new.max_batch_size < old.max_batch_size:
+        yield f"the largest batch falls from {old.max_batch_size} to {new.max_batch_size}"
+    elif new.max_batch_size and (rows := max(tensor.shape[0] for tensor in old.inputs)) > new.max_batch_size:
+        yield f"requests have {rows} rows, but the largest batch becomes {new.max_batch_size}"
+
+
+def _covers(wide: tuple[int, ...], narrow: tuple[int, ...]) -> bool:
+    return len(wide) == len(narrow) and all(a in (-1, b) for a, b in zip(wide, narrow, strict=True))
