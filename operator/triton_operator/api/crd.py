@@ -1,0 +1,97 @@
+"""The CustomResourceDefinition, generated from the typed spec and status."""
+
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from triton_operator import modelconfig
+from triton_operator.api.resource import GROUP, KIND, PLURAL, VERSION
+from triton_operator.api.spec import Spec
+from triton_operator.api.status import Status
+
+Schema = dict[str, Any]
+
+
+def _structural(node: Schema, definitions: Schema) -> Schema:
+    """Kubernetes takes no references, unions or titles."""
+    node = dict(node)
+    if "anyOf" in node:
+        (present,) = (option for option in node.pop("anyOf") if option.get("type") != "null")
+        return _structural(present | node, definitions)
+    if "$ref" in node:
+        return _structural(definitions[node.pop("$ref").rpartition("/")[2]] | node, definitions)
+    for key in ("title", "additionalProperties", "$defs"):
+        node.pop(key, None)
+    if node.get("default") in (None, []):
+        node.pop("default", None)
+    if "items" in node:
+        node["items"] = _structural(node["items"], definitions)
+    if "properties" in node:
+        node["properties"] = {
+            name: _structural(part, definitions) for name, part in node["properties"].items()
+        }
+    return node
+
+
+def _schema(model: type[BaseModel], description: str) -> Schema:
+    schema = model.model_json_schema()
+    return _structural(schema, schema["$defs"]) | {"description": description}
+
+
+def _column(name: str, kind: str, path: str, *, wide: bool = False) -> Schema:
+    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def build_crd() -> Schema:
+    spec = _schema(Spec, "The model to serve.")
+    description = spec["properties"]["config"]["description"]
+    spec["properties"]["config"] = modelconfig.json_schema() | {"description": description}
+    # Helm and Flux take a resource with no status at all for a ready one.
+    status = _schema(Status, "What is on the volume and in Triton.") | {"default": {"observedGeneration": -1}}
+    ready = '.status.conditions[?(@.type=="Ready")]'
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{PLURAL}.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["tm"]},
+            "versions": [
+                {
+                    "name": VERSION,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": [
+                        _column("Ready", "string", f"{ready}.status"),
+                        _column("Reason", "string", f"{ready}.reason"),
+                        _column("Version", "integer", ".status.version"),
+                        _column("Format", "string", ".status.format"),
+                        _column("Deployed", "boolean", ".status.deployed"),
+                        _column("Age", "date", ".metadata.creationTimestamp"),
+                        _column("Source", "string", ".spec.source.uri", wide=True),
+                        _column("Message", "string", f"{ready}.message", wide=True),
+                    ],
+                    "schema": {
+                        "openAPIV3Schema": {
+                            "type": "object",
+                            "description": "A model in S3 that NVIDIA Triton should serve.",
+                            "required": ["spec"],
+                            "properties": {"spec": spec, "status": status},
+                        }
+                    },
+                }
+            ],
+        },
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def render_crd() -> str:
+    return yaml.dump(build_crd(), Dumper=_Dumper, sort_keys=False, width=110)

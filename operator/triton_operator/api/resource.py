@@ -1,0 +1,58 @@
+"""The TritonModel as a whole: its names, metadata and annotations."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from triton_operator.api.base import ApiModel
+from triton_operator.api.spec import Spec
+from triton_operator.api.status import Status
+
+GROUP = "triton-operator.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "TritonModel"
+PLURAL = "tritonmodels"
+
+FINALIZER = f"{GROUP}/finalizer"
+ADOPT = f"{GROUP}/adopt"
+REQUESTED_AT = (f"{GROUP}/requestedAt", "reconcile.fluxcd.io/requestedAt")
+
+
+class Metadata(ApiModel):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str = Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)
+    namespace: str = "default"
+    uid: str | None = None
+    generation: int = 1
+    resource_version: str | None = None
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    annotations: dict[str, str] = {}
+    finalizers: list[str] = []
+
+    @property
+    def owner(self) -> str:
+        """Not the UID, so that a restored or re-created resource finds its files."""
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def requested_at(self) -> str | None:
+        return ",".join(self.annotations[key] for key in REQUESTED_AT if key in self.annotations) or None
+
+    @property
+    def adopts(self) -> bool:
+        return self.annotations.get(ADOPT) == "true"
+
+
+class TritonModel(ApiModel):
+    api_version: Literal["triton-operator.dev/v1alpha1"] = "triton-operator.dev/v1alpha1"
+    kind: Literal["TritonModel"] = "TritonModel"
+    metadata: Metadata
+    spec: Spec
+    status: Status = Field(default_factory=Status)
+
+    @property
+    def model_name(self) -> str:
+        return self.spec.model_name or self.metadata.name

@@ -1,0 +1,101 @@
+"""What the operator reports."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from triton_operator.api.base import ApiModel
+from triton_operator.api.spec import Format
+
+
+class StatusModel(ApiModel):
+    # A newer release may have written fields that this one lacks.
+    model_config = ConfigDict(extra="ignore")
+
+
+class Condition(StatusModel):
+    type: str
+    """Deployed, Loaded, Ready, Reconciling, Stalled or SourceAvailable."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str = ""
+    """Why, in one word."""
+    message: str = ""
+    """The thing, the cause and the fix."""
+    observed_generation: int | None = None
+    """The generation that this condition is about."""
+    last_transition_time: str | None = Field(default=None, json_schema_extra={"format": "date-time"})
+    """When its status last changed."""
+
+
+class TensorStatus(StatusModel):
+    name: str
+    """The name that clients use."""
+    data_type: str
+    """Triton's data type."""
+    shape: list[int]
+    """The whole shape; -1 is any size."""
+
+
+class SignatureStatus(StatusModel):
+    inputs: list[TensorStatus]
+    """What a request holds."""
+    outputs: list[TensorStatus]
+    """What an answer holds."""
+    max_batch_size: int
+    """The most rows in a request; 0 if Triton does not batch."""
+
+
+class Servers(StatusModel):
+    loaded: int
+    """Replicas that serve the version."""
+    total: int
+    """Known replicas."""
+
+
+class Progress(StatusModel):
+    bytes_done: int
+    """Bytes in staging."""
+    bytes_total: int
+    """Bytes in the source."""
+
+
+class Status(StatusModel):
+    observed_generation: int = -1
+    """The generation that this status is about; -1 before the first pass."""
+    deployed: bool | None = None
+    """Whether the version's folder, its config and every artifact exist on the volume."""
+    model_name: str | None = None
+    """The name in Triton."""
+    format: Format | None = None
+    """The format of the published version."""
+    version: int | None = None
+    """The published version, which unversioned requests reach."""
+    versions: list[int] | None = None
+    """Every version in the repository."""
+    digest: str | None = None
+    """Identifies the published version's content."""
+    size_bytes: int | None = None
+    """The size of the published version and the files beside it."""
+    signature: SignatureStatus | None = None
+    """The tensors in the published config."""
+    notes: list[str] | None = None
+    """What inspection concluded, and why."""
+    servers: Servers | None = None
+    """How many Triton replicas serve the version. Absent if no Triton is configured."""
+    progress: Progress | None = None
+    """Present while pulling."""
+    last_handled_reconcile_at: str | None = None
+    """The last value of the requestedAt annotation that was acted on."""
+    conditions: list[Condition] = Field(
+        default=[],
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """The state of the model."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def holds(self, kind: str) -> bool:
+        condition = self.condition(kind)
+        return condition is not None and condition.status == "True"

@@ -1,0 +1,102 @@
+"""Carries a model's directory through a rollout's stages. The record is written before each, so a crash loses nothing."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from triton_operator.repository import files
+from triton_operator.repository.record import CONFIG, Placed, Record, Revision, Rollout, Stage, Swap
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.swap import JournalMismatch, inode_of, install
+
+WHOLE = ""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage as planned, by name. Its renames happen in the order of these fields."""
+
+    put: tuple[str, ...] = ()
+    """Staged entries that go in, or WHOLE."""
+    withdraw: tuple[str, ...] = ()
+    config: str | None = None
+    tidy: tuple[str, ...] = ()
+    """Entries that go out once the config no longer names them."""
+    serves: tuple[int, ...] = ()
+    marker: str | None = None
+
+
+def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[Step]) -> Record:
+    """Makes the staged files durable and writes the journal. Nothing is live yet."""
+    ours = {CONFIG, *record.current.entries()} - set(record.current.foreign) if record.current else set()
+    shelf = store.new_shelf()
+    inodes: dict[str, int | None] = {}
+    outgoing = store.staging / "outgoing"
+    shutil.rmtree(outgoing, ignore_errors=True)
+    outgoing.mkdir(parents=True)
+
+    def swap(index: int, name: str, arrives: bool) -> Swap:
+        new = store.staged / name if arrives else outgoing / f"{index}-absent"
+        if name == CONFIG:
+            new = outgoing / f"{index}-new-{CONFIG}"
+            new.write_text(steps[index].config or "", encoding="utf-8")
+            files.flush(new)
+        if name == WHOLE:
+            disposable = not store.exists() or all(entry.name in ours for entry in store.live.iterdir())
+        else:
+            disposable = name in ours or name in inodes
+        old = outgoing / str(index) / (name or store.name) if disposable else shelf / name
+        old_inode = inodes[name] if name in inodes else inode_of(store.live / name)
+        inodes[name] = inode_of(new)
+        return Swap(
+            name,
+            Placed(old_inode, str(old.relative_to(store.state))),
+            Placed(inodes[name], str(new.relative_to(store.state))),
+        )
+
+    stages = []
+    for index, step in enumerate(steps):
+        if step.put == (WHOLE,):
+            (store.staged / CONFIG).write_text(step.config or "", encoding="utf-8")
+            changes = [(WHOLE, True)]
+            inodes[CONFIG] = inode_of(store.staged / CONFIG)
+        else:
+            changes = [(name, True) for name in step.put] + [(name, False) for name in step.withdraw]
+            changes += [(CONFIG, True)] if step.config is not None else []
+            changes += [(name, False) for name in step.tidy]
+        stages.append(Stage(tuple(swap(index, *change) for change in changes), step.serves, step.marker))
+    if any(step.put for step in steps):
+        files.flush_tree(store.staged)
+    files.flush(outgoing)
+    files.flush(store.staging)
+    _keep_originals(store)
+    return store.write(replace(record, rollout=Rollout(target, tuple(stages)), failure=None))
+
+
+def _keep_originals(store: ModelStore) -> None:
+    if store.staged_originals.is_dir():
+        store.originals.mkdir(exist_ok=True)
+        for path in store.staged_originals.iterdir():
+            os.rename(path, store.originals / path.name)
+
+
+def apply(store: ModelStore, rollout: Rollout) -> None:
+    """Finishes the renames of the current stage, in the journal's direction."""
+    swaps = rollout.stages[rollout.stage].swaps
+    for swap in reversed(swaps) if rollout.undoing else swaps:
+        arriving, leaving = (swap.old, swap.new) if rollout.undoing else (swap.new, swap.old)
+        install(store.live / swap.name, arriving, leaving, store.state)
+
+
+def undo(store: ModelStore, record: Record) -> Record:
+    """Puts the old files back, and the new ones in staging. Without them, the next pass repairs."""
+    assert record.rollout
+    for stage in range(record.rollout.stage, -1, -1):
+        rollout = replace(record.rollout, stage=stage, undoing=True)
+        store.write(replace(record, rollout=rollout))
+        try:
+            apply(store, rollout)
+        except JournalMismatch:
+            break
+    return store.write(replace(record, rollout=None))

@@ -1,0 +1,174 @@
+"""What the volume remembers about one model. This is a stored format: later releases must read it."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+
+from pydantic import TypeAdapter
+
+from triton_operator.api.spec import Format
+from triton_operator.errors import Reason, StallingError
+from triton_operator.repository.digest import FileEntry, hash_value
+
+FORMAT_VERSION = 1
+CONFIG = "config.pbtxt"
+MARKER_PARAMETER = "TRITON_OPERATOR_REVISION"
+
+Files = dict[str, FileEntry]
+
+
+def content_digest(files: Files) -> str:
+    return hash_value({path: entry.digest for path, entry in files.items()})
+
+
+def with_marker(config: str, marker: str | None) -> str:
+    """A polling Triton reports no reload, except by echoing a parameter that came with it."""
+    if marker is None:
+        return config
+    return f'{config}\nparameters {{ key: "{MARKER_PARAMETER}" value {{ string_value: "{marker}" }} }}\n'
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A source's files as they were pulled, from which it can be rebuilt without a download."""
+
+    files: Files
+    folders: tuple[str, ...] = ()
+    single_object: bool = False
+
+
+@dataclass(frozen=True)
+class Version:
+    digest: str
+    """Of the source's files. It differs from that of `files` where a wrapper is served."""
+    files: Files
+    origin: str | None = None
+    mixes_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Everything in a model's directory."""
+
+    format: Format
+    config: str
+    versions: dict[int, Version]
+    shared: Files = field(default_factory=dict)
+    """The files beside the versions, except the config."""
+    marker: str | None = None
+    foreign: tuple[str, ...] = ()
+    """Top-level entries that were adopted. They may be the only copy, and are never deleted."""
+    spec_digest: str = ""
+    origin: str | None = None
+    """The fingerprint of the listing that this was made from."""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    members: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    inspection_key: str | None = None
+
+    @property
+    def number(self) -> int:
+        return max(self.versions, default=0)
+
+    @property
+    def config_file(self) -> str:
+        return with_marker(self.config, self.marker)
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever Triton has something new to load."""
+        versions = {number: content_digest(version.files) for number, version in self.versions.items()}
+        return hash_value([self.config, versions, content_digest(self.shared)])
+
+    def entries(self) -> dict[str, Files]:
+        """The recorded files by top-level entry, with paths relative to the model's directory."""
+        entries = {
+            str(number): {f"{number}/{path}": entry for path, entry in version.files.items()}
+            for number, version in self.versions.items()
+        }
+        for path, entry in self.shared.items():
+            entries.setdefault(path.partition("/")[0], {})[path] = entry
+        return entries
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A file or folder that takes turns at a live path. Its inode shows where a crash left it."""
+
+    inode: int | None
+    home: str
+    """Where it waits while not live, relative to the operator's folder."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    name: str
+    """An entry of the model's directory; empty for the directory itself."""
+    old: Placed
+    new: Placed
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Renames, and what Triton must serve after them before the next stage starts."""
+
+    swaps: tuple[Swap, ...]
+    serves: tuple[int, ...]
+    marker: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    key: str
+    """Of everything that the failure depended on. While it matches, nothing is retried."""
+    reason: Reason
+    message: str
+    members: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The journal of a change that is not yet verified."""
+
+    target: Revision
+    stages: tuple[Stage, ...]
+    stage: int = 0
+    undoing: bool = False
+
+
+@dataclass(frozen=True)
+class Record:
+    owner: str
+    current: Revision | None = None
+    rollout: Rollout | None = None
+    failure: Failure | None = None
+    previous_signature: str | None = None
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def revisions(self) -> list[Revision]:
+        return [revision for revision in (self.current, self.rollout and self.rollout.target) if revision]
+
+
+@cache
+def _adapter() -> TypeAdapter[Record]:
+    return TypeAdapter(Record)
+
+
+def encode(record: Record) -> str:
+    return _adapter().dump_json(record).decode()
+
+
+def decode(data: bytes, model: str) -> Record | None:
+    """None for a damaged record, which is as good as a lost one."""
+    try:
+        document = json.loads(data)
+        if document["format_version"] > FORMAT_VERSION:
+            raise StallingError(
+                Reason.UNSUPPORTED_RECORD,
+                f"The record of model {model!r} has format {document['format_version']}, and this release "
+                f"reads format {FORMAT_VERSION}. It is left untouched: upgrade the operator.",
+            )
+        return _adapter().validate_python(document)
+    except (ValueError, KeyError, TypeError):
+        return None

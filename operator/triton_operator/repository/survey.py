@@ -1,0 +1,109 @@
+"""Reads a model's directory: how it differs from its record, or what it holds when it has none."""
+
+import re
+import stat
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from triton_operator.api.spec import Format
+from triton_operator.cancellation import Cancellation
+from triton_operator.repository.digest import FileEntry, hash_file
+from triton_operator.repository.record import CONFIG, Files, Revision, Version, content_digest, with_marker
+
+_VERSION = re.compile(r"0|[1-9][0-9]*")
+_MARKER = re.compile(re.escape(with_marker("", "@")).replace("@", "([0-9a-f]+)") + r"\Z")
+
+
+@dataclass(frozen=True)
+class Drift:
+    damaged: frozenset[str] = frozenset()
+    """Top-level entries with a missing or altered file."""
+    strays: frozenset[str] = frozenset()
+    """Unrecorded folders that Triton would take for versions."""
+
+    def __bool__(self) -> bool:
+        return bool(self.damaged or self.strays)
+
+
+def compare(live: Path, revision: Revision, *, rehash: bool, cancel: Cancellation) -> tuple[Revision, Drift]:
+    """Also returns the revision with today's mtimes, so that a restored volume is hashed only once."""
+    damaged = set()
+
+    def check(folder: Path, files: Files, top: str | None) -> Files:
+        checked = {}
+        for path, entry in files.items():
+            intact = _intact(folder / path, entry, rehash, cancel)
+            checked[path] = intact or entry
+            if not intact:
+                damaged.add(top or path.partition("/")[0])
+        return checked
+
+    versions = {}
+    for number, version in revision.versions.items():
+        name = str(number)
+        if not (live / name).is_dir():
+            damaged.add(name)
+        # An older adopted version is not ours to judge, and could not be restored.
+        exempt = name in revision.foreign and number != revision.number
+        versions[number] = (
+            version if exempt else replace(version, files=check(live / name, version.files, name))
+        )
+    shared = check(live, revision.shared, None)
+    if _config_text(live) != revision.config_file:
+        damaged.add(CONFIG)
+    known = {*revision.entries(), *revision.foreign}
+    strays = {
+        entry.name
+        for entry in (live.iterdir() if live.is_dir() else ())
+        if entry.name[0] in "123456789" and entry.name not in known and entry.is_dir()
+    }
+    return replace(revision, versions=versions, shared=shared), Drift(frozenset(damaged), frozenset(strays))
+
+
+def _intact(path: Path, entry: FileEntry, rehash: bool, cancel: Cancellation) -> FileEntry | None:
+    try:
+        status = path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not stat.S_ISREG(status.st_mode) or status.st_size != entry.size:
+        return None
+    if status.st_mtime_ns == entry.mtime_ns and not rehash:
+        return entry
+    return replace(entry, mtime_ns=status.st_mtime_ns) if hash_file(path, cancel) == entry.digest else None
+
+
+def _config_text(live: Path) -> str:
+    try:
+        return (live / CONFIG).read_bytes().decode("utf-8-sig", errors="replace")
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return ""
+
+
+def survey(live: Path, cancel: Cancellation) -> Revision:
+    """Describes a directory that has no record. Everything in it is foreign."""
+    names = sorted(entry.name for entry in live.iterdir())
+    versions: dict[int, Files] = {
+        int(name): {} for name in names if _VERSION.fullmatch(name) and (live / name).is_dir()
+    }
+    shared: Files = {}
+    for path in live.rglob("*"):
+        relative = path.relative_to(live)
+        if "__pycache__" in relative.parts or str(relative) == CONFIG or not path.is_file():
+            continue
+        status = path.stat()
+        entry = FileEntry(status.st_size, hash_file(path, cancel), mtime_ns=status.st_mtime_ns)
+        top, _, below = str(relative).partition("/")
+        if below and _VERSION.fullmatch(top):
+            versions[int(top)][below] = entry
+        else:
+            shared[str(relative)] = entry
+    config = _config_text(live)
+    marker = _MARKER.search(config)
+    return Revision(
+        format=Format.OTHER,
+        config=_MARKER.sub("", config),
+        marker=marker[1] if marker else None,
+        versions={number: Version(content_digest(files), files) for number, files in versions.items()},
+        shared=shared,
+        foreign=tuple(names),
+    )

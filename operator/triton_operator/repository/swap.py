@@ -1,0 +1,74 @@
+"""Puts one file or folder in another's place, by renames that can be repeated or reversed after a crash."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from triton_operator.repository import files
+from triton_operator.repository.record import Placed
+
+
+class JournalMismatch(Exception):
+    """The files are not the ones that the journal was written for: restored from a copy, or moved by hand."""
+
+
+def inode_of(path: Path) -> int | None:
+    try:
+        return path.lstat().st_ino
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def install(live: Path, arriving: Placed, leaving: Placed, state: Path) -> None:
+    """Makes `arriving` live and sends `leaving` home, from wherever an earlier attempt stopped."""
+    source, aside = state / arriving.home, state / leaving.home
+    if leaving.inode is not None:
+        aside.parent.mkdir(parents=True, exist_ok=True)
+    # A crash straight after an exchange leaves an entry at the other's home.
+    for entry, home, other in ((arriving, source, aside), (leaving, aside, source)):
+        if entry.inode is not None and inode_of(other) == entry.inode:
+            os.rename(other, home)
+
+    present = inode_of(live)
+    if present == arriving.inode:
+        return
+    if present not in (None, leaving.inode) or (arriving.inode and inode_of(source) != arriving.inode):
+        raise JournalMismatch(live)
+
+    if arriving.inode is None:
+        os.rename(live, aside)
+    else:
+        _touch(source)
+        if present is None:
+            os.rename(source, live)
+        else:
+            _replace(live, source, aside)
+    files.flush(live.parent)
+
+
+def _replace(live: Path, source: Path, aside: Path) -> None:
+    if files.exchange(source, live):
+        os.rename(source, aside)
+        return
+    if not (live.is_file() and source.is_file() and _link(live, aside)):
+        os.rename(live, aside)
+    os.rename(source, live)
+
+
+def _link(live: Path, aside: Path) -> bool:
+    """A second name lets a file be renamed over, so that a config is never absent."""
+    aside.unlink(missing_ok=True)
+    try:
+        os.link(live, aside)
+    except PermissionError:
+        return False
+    return True
+
+
+def _touch(entry: Path) -> None:
+    """Triton ignores a tree that is no newer than the one it has loaded, and still answers 200."""
+    for path in (entry, *(entry.iterdir() if entry.is_dir() else ())):
+        status = path.lstat()
+        # Only the ctime moves: the record has the mtime. An adopted file may belong to another user.
+        with suppress(PermissionError):
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)

@@ -1,0 +1,165 @@
+"""The volume as a whole: its lock, and recovery when the lock is taken."""
+
+import errno
+import fcntl
+import logging
+import os
+import shutil
+import socket
+import stat
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.repository import journal
+from triton_operator.repository.record import Record
+from triton_operator.repository.store import STATE_FOLDER, STATE_PARTS, ModelStore
+from triton_operator.repository.swap import JournalMismatch, inode_of
+
+logger = logging.getLogger(__name__)
+
+_UNUSED_FINDINGS_SECONDS = 7 * 24 * 3600
+
+
+class VolumeBusy(Exception):
+    pass
+
+
+class Volume:
+    def __init__(self, root: Path, subpath: str = "repository") -> None:
+        parts = Path(subpath).parts
+        if not parts or Path(subpath).is_absolute() or ".." in parts or parts[0] == STATE_FOLDER:
+            raise ValueError(
+                f"--repository-subpath {subpath!r} must name a folder inside the volume: "
+                "Triton would take the operator's own folder for a model."
+            )
+        self.root = root.absolute()
+        self.subpath = subpath
+        self.state = self.root / STATE_FOLDER
+        self._guard = threading.Lock()
+        self._lock_file: IO[str] | None = None
+        self._model_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._members: dict[str, set[str]] = {}
+
+    def store(self, name: str) -> ModelStore:
+        return ModelStore(self.root, self.subpath, name, self._index)
+
+    def open(self) -> None:
+        """Called before every pass, because a volume can be wiped or made writable at any time."""
+        with self._guard:
+            for folder in (self.root / self.subpath, *(self.state / part for part in STATE_PARTS)):
+                if not folder.is_dir():
+                    folder.mkdir(parents=True, exist_ok=True)
+            path = self.state / "lock"
+            if self._lock_file and inode_of(path) == os.fstat(self._lock_file.fileno()).st_ino:
+                return
+            self.close()
+            self._lock_file = _lock(path)
+            try:
+                self._recover()
+            except OSError:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        if self._lock_file:
+            self._lock_file.close()
+            self._lock_file = None
+
+    @contextmanager
+    def exclusive(self, name: str, cancel: Cancellation) -> Iterator[None]:
+        """Several resources may claim one model's name."""
+        with self._guard:
+            lock = self._model_locks[name]
+        while not lock.acquire(timeout=0.1):
+            cancel.check()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def ensembles_using(self, name: str) -> list[str]:
+        return sorted(ensemble for ensemble, members in self._members.copy().items() if name in members)
+
+    def staged_models(self) -> list[str]:
+        return [path.name for path in (self.state / "staging").iterdir()]
+
+    def empty_trash(self) -> None:
+        for path in (self.state / "trash").iterdir():
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+
+    def explain(self, error: OSError) -> ModelError:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return StallingError(
+                Reason.INSUFFICIENT_SPACE,
+                f"The volume at {self.root} filled up while the model was being written. "
+                "Enlarge it or its quota, delete models or lower retainVersions.",
+            )
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            return TransientError(Reason.INTERNAL_ERROR, f"A file operation failed: {error}.")
+        path = Path(error.filename2 or error.filename or self.root)
+        while not os.path.exists(path):
+            path = path.parent
+        status = path.stat()
+        return StallingError(
+            Reason.VOLUME_NOT_WRITABLE,
+            f"UID {os.getuid()} cannot write to {path} ({error.strerror}): it has owner "
+            f"{status.st_uid}:{status.st_gid} and mode {stat.S_IMODE(status.st_mode):04o}. "
+            "Mount the volume read-write, and set fsGroup or chown it.",
+        )
+
+    def _index(self, name: str, record: Record | None) -> None:
+        if members := {
+            member for revision in (record.revisions if record else ()) for member in revision.members
+        }:
+            self._members[name] = members
+        else:
+            self._members.pop(name, None)
+
+    def _recover(self) -> None:
+        self._members.clear()
+        findings = set()
+        for path in (self.state / "records").glob("[!.]*.json"):
+            store = self.store(path.stem)
+            try:
+                record = store.read()
+            except StallingError as error:
+                logger.warning("%s", error)
+                continue
+            if record is None:
+                continue
+            self._index(store.name, record)
+            findings |= {revision.inspection_key for revision in record.revisions}
+            if record.rollout:
+                # Not left to the model's pass, which may never come: a folder can be absent between two renames.
+                with suppress(JournalMismatch):
+                    journal.apply(store, record.rollout)
+        for path in (self.state / "inspections").iterdir():
+            if path.stem not in findings and time.time() - path.stat().st_mtime > _UNUSED_FINDINGS_SECONDS:
+                path.unlink()
+        self.empty_trash()
+
+
+def _lock(path: Path) -> IO[str]:
+    file = path.open("a+", encoding="utf-8")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        with file:
+            file.seek(0)
+            holder = file.read().strip() or "another process"
+        raise VolumeBusy(f"The volume's lock {path} is held by {holder}.") from None
+    # The holder's name is a courtesy. A full volume must still be lockable, or nothing could be deleted.
+    with suppress(OSError):
+        file.truncate(0)
+        os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+    return file

@@ -1,0 +1,146 @@
+"""The Triton replicas that share the volume, acted on together."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.serving import loading
+from triton_operator.serving.inference import run_tests
+from triton_operator.serving.loading import Expectation
+from triton_operator.serving.replica import Refused, Replica, Unreachable
+
+_UNLOAD_SECONDS = 30.0
+_NO_REPLICAS = "No Triton replica is running"
+
+
+@dataclass(frozen=True)
+class Census:
+    loaded: int
+    total: int
+    problem: ModelError | None = None
+
+
+def _pending(cause: object) -> TransientError:
+    return TransientError(Reason.LOAD_PENDING, f"{cause}. This is retried.")
+
+
+class Fleet:
+    def __init__(self, urls: Iterable[str], load_timeout: float) -> None:
+        self.replicas: list[Replica] = []
+        self._load_timeout = load_timeout
+        self._canaries: dict[str, tuple[str, Replica]] = {}
+        self.update(urls)
+
+    def update(self, urls: Iterable[str]) -> None:
+        known = {replica.url: replica for replica in self.replicas}
+        self.replicas = [known.get(replica.url, replica) for replica in map(Replica, sorted(set(urls)))]
+
+    def _modes(self) -> dict[Replica, bool]:
+        """The reachable replicas, and whether each takes commands."""
+        modes = {}
+        for replica in self.replicas:
+            with suppress(Unreachable):
+                modes[replica] = replica.takes_commands()
+        return modes
+
+    def polls(self) -> bool:
+        return not all(self._modes().values())
+
+    def roll_out(self, wanted: Expectation, cancel: Cancellation) -> None:
+        """Proves a change on one replica, then loads it on the others. Unreachable ones catch up later."""
+        modes = self._modes()
+        if not modes:
+            urls = ", ".join(replica.url for replica in self.replicas)
+            raise _pending(f"Triton at {urls} is unreachable" if urls else _NO_REPLICAS)
+        # If the model kills the server that tries it, the retry must not move on to kill the next.
+        identity, canary = self._canaries.get(wanted.model, ("", None))
+        if identity != wanted.identity or canary not in self.replicas:
+            canary = next(iter(modes))
+        assert canary
+        self._canaries[wanted.model] = (wanted.identity, canary)
+        try:
+            self._bring(canary, wanted, cancel)
+        except Unreachable as error:
+            raise _pending(error) from None
+        del self._canaries[wanted.model]
+        for replica in modes:
+            if replica is not canary:
+                with suppress(Unreachable):
+                    self._bring(replica, wanted, cancel)
+
+    def converge(self, wanted: Expectation, cancel: Cancellation, *, load: bool) -> Census:
+        """Counts the replicas that serve a verified revision, after loading it where `load` allows."""
+        replicas = self.replicas
+        problems: list[ModelError] = [] if replicas else [_pending(_NO_REPLICAS)]
+        loaded = 0
+        for replica in replicas:
+            try:
+                settled = not load or replica.confirmed.get(wanted.model) == wanted.identity
+                if not (settled and loading.serves(replica, wanted)):
+                    if not load:
+                        raise Unreachable(f"Triton at {replica.url} does not serve version {wanted.version}")
+                    self._bring(replica, wanted, cancel)
+                loaded += 1
+            except Unreachable as error:
+                problems.append(_pending(error))
+            except StallingError as error:
+                problems.insert(0, error)
+        return Census(loaded, len(replicas), problems[0] if problems else None)
+
+    def _bring(self, replica: Replica, wanted: Expectation, cancel: Cancellation) -> None:
+        cancel.check()
+        replica.confirmed.pop(wanted.model, None)
+        if not replica.takes_commands():
+            loading.watch(replica, wanted, self._load_timeout, cancel)
+        elif loading.is_loading(replica, wanted.model):
+            # A second call would only block another of its threads.
+            raise Unreachable(f"Triton at {replica.url} is still loading {wanted.model!r}")
+        else:
+            loading.command(replica, wanted, self._load_timeout)
+        run_tests(replica, wanted.model, wanted.version, wanted.tests)
+        replica.confirmed[wanted.model] = wanted.identity
+
+    def forget(self, model: str) -> None:
+        """The files changed, so what the replicas loaded earlier proves nothing."""
+        self._canaries.pop(model, None)
+        for replica in self.replicas:
+            replica.confirmed.pop(model, None)
+
+    def await_idle(self, model: str) -> None:
+        """Taking away a Python version that is loading hangs the server."""
+        self._await(lambda replica: not loading.is_loading(replica, model))
+
+    def unload(self, model: str) -> None:
+        """Unloads where commands are taken. The call returns at once, while the files are still in use."""
+        self.forget(model)
+        commanded = [replica for replica, takes_commands in self._modes().items() if takes_commands]
+        for replica in commanded:
+            with suppress(Unreachable, Refused):
+                replica.unload(model)
+        self.await_unloaded(model, commanded)
+
+    def await_unloaded(self, model: str, among: list[Replica] | None = None) -> None:
+        self._await(
+            lambda replica: (
+                (among is not None and replica not in among)
+                or all(version.state == "UNAVAILABLE" for version in replica.versions(model).values())
+            )
+        )
+
+    def _await(self, done: Callable[[Replica], bool]) -> None:
+        """Bounded: a server that is gone or stuck must not hold up a withdrawal for ever."""
+        deadline = time.monotonic() + min(_UNLOAD_SECONDS, self._load_timeout)
+        replicas = list(self.replicas)
+        while time.monotonic() < deadline:
+            waiting = False
+            for replica in replicas.copy():
+                try:
+                    waiting |= not done(replica)
+                except Unreachable:
+                    replicas.remove(replica)
+            if not waiting:
+                return
+            time.sleep(loading.POLL_SECONDS)

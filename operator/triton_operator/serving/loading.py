@@ -1,0 +1,96 @@
+"""Brings one server to what is on the volume: by command in explicit mode, by watching in poll mode."""
+
+import time
+from dataclasses import dataclass
+
+from triton_operator.api.tensors import ModelTest
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+from triton_operator.serving.replica import Refused, Replica, Unreachable
+
+POLL_SECONDS = 0.1
+# Twice Triton's default --repository-poll-secs.
+_NOTICE_SECONDS = 30.0
+_FLAGS = "Start Triton with --model-control-mode=explicit (or poll), and give it the operator's repository."
+
+
+class NotNoticed(StallingError):
+    """The server has not tried to load the change, so there is nothing to roll back."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    model: str
+    versions: tuple[int, ...]
+    identity: str
+    marker: tuple[str, str] | None = None
+    """A parameter and its value, which the served config must have."""
+    tests: tuple[ModelTest, ...] = ()
+
+    @property
+    def version(self) -> int:
+        return max(self.versions)
+
+
+def serves(replica: Replica, wanted: Expectation) -> bool:
+    ready = replica.ready_versions(wanted.model)
+    if not ready.issuperset(wanted.versions) or max(ready) != wanted.version:
+        return False
+    if wanted.marker is None:
+        return True
+    key, value = wanted.marker
+    return replica.parameter(wanted.model, wanted.version, key) == value
+
+
+def is_loading(replica: Replica, model: str) -> bool:
+    return any(version.state == "LOADING" for version in replica.versions(model).values())
+
+
+def command(replica: Replica, wanted: Expectation, timeout: float) -> None:
+    try:
+        replica.load(wanted.model, timeout)
+    except Refused as error:
+        raise _failed(replica, wanted, str(error)) from None
+    if not serves(replica, wanted):
+        # NFS caches attributes, so a server can answer 200 without having seen the change.
+        raise Unreachable(f"Triton at {replica.url} does not see version {wanted.version} on the volume yet")
+
+
+def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancellation) -> None:
+    started = time.monotonic()
+    # A failed version's row stays in the index after its number is reused.
+    stale = replica.versions(wanted.model)
+    noticed = False
+    while not serves(replica, wanted):
+        states = replica.versions(wanted.model)
+        waited = time.monotonic() - started
+        overdue = waited > min(timeout, _NOTICE_SECONDS)
+        for number in wanted.versions:
+            state = states.get(number)
+            if state and state.state == "LOADING":
+                noticed = True
+            elif state and state.failed and (noticed or overdue or state != stale.get(number)):
+                raise _failed(replica, wanted, state.reason)
+        reloading = wanted.marker and wanted.version in states and states[wanted.version].state == "READY"
+        if reloading and waited > timeout:
+            raise _failed(
+                replica,
+                wanted,
+                f"it did not confirm the reload in {timeout:g}s (--load-timeout). Only its log has the cause, "
+                "unless it runs with --model-control-mode=explicit",
+            )
+        if noticed and waited > timeout:
+            raise Unreachable(f"Triton at {replica.url} is still loading version {wanted.version}")
+        if overdue and not noticed and not reloading:
+            raise NotNoticed(
+                Reason.LOAD_FAILED,
+                f"Triton at {replica.url} has not picked up version {wanted.version} of {wanted.model!r}. {_FLAGS}",
+            )
+        cancel.sleep(POLL_SECONDS)
+
+
+def _failed(replica: Replica, wanted: Expectation, cause: str) -> StallingError:
+    return StallingError(
+        Reason.LOAD_FAILED,
+        f"Triton at {replica.url} could not load version {wanted.version} of {wanted.model!r}: {cause.rstrip('.; ')}.",
+    )
