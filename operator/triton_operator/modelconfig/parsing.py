@@ -50,7 +50,7 @@ def _fill(message: Any, entries: Iterable[Entry], origin: str) -> None:
     for entry in entries:
         field = fields.get(entry.name)
         if fault := _misuse(message, field, entry) if field else unknown_field(entry.name, fields):
-            raise invalid(f"{origin}:{entry.line}: {entry.name}: {fault}")
+            raise invalid(f"{origin}:{entry.line}: {entry.name[:60]}: {fault}")
         for value in entry.values:
             try:
                 _store(message, field, value, origin)

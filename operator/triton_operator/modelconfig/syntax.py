@@ -117,7 +117,7 @@ class _Reader:
         values = [] if is_list else [self._value(name, depth)]
         while is_list and not self._skip("]"):
             if values and not self._skip(","):
-                raise self._expected(f"',' or ']' in the list of {name.text}")
+                raise self._expected(f"',' or ']' in the list of {name.text[:60]}")
             values.append(self._value(name, depth))
         if not self._skip(";"):
             self._skip(",")
@@ -138,7 +138,7 @@ class _Reader:
             if self._next.text == "-":
                 tokens.append(self._take())
             if self._next.kind not in ("word", "number"):
-                raise self._expected(f"a value for {name.text}")
+                raise self._expected(f"a value for {name.text[:60]}")
             tokens.append(self._take())
         return Value(line, tuple(tokens))
 

@@ -1,10 +1,12 @@
 """The checks that Triton makes when it loads a config, made before it is published."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from typing import Any
 
 from triton_operator.modelconfig.ensemble import graph_problems
+from triton_operator.modelconfig.overrides import merge
 from triton_operator.modelconfig.parsing import build
 from triton_operator.modelconfig.problems import FieldPath, Problem, dotted, invalid
 from triton_operator.modelconfig.proto import ModelConfig, pb
@@ -14,6 +16,7 @@ from triton_operator.modelconfig.tensor_rules import tensor_problems
 
 _MAX_REPORTED = 10
 _ENSEMBLE = "ensemble"
+_SELF_CONTAINED = ("instance_group", "max_batch_size", "model_metrics", "response_cache")
 _PLATFORM_BACKENDS = {
     "libtorch": "pytorch",
     "onnxruntime_onnx": "onnxruntime",
@@ -71,6 +74,13 @@ def problems(config: ModelConfig) -> Iterator[Problem]:
         if not (control.metric_identifier.family and control.histogram_options.buckets):
             text = "needs metric_identifier.family and histogram_options.buckets"
             yield Problem(("model_metrics", "metric_control", index), text)
+
+
+def override_problems(override: Mapping[str, Any]) -> Iterator[Problem]:
+    """What is wrong with spec.config whatever config it will be merged over."""
+    for problem in problems(merge(ModelConfig(max_batch_size=2**31 - 1), override)):
+        if problem.path[0] in _SELF_CONTAINED or problem.path[-1] in ("dims", "preferred_batch_size"):
+            yield problem
 
 
 def _platform_problems(config: ModelConfig) -> Iterator[Problem]:

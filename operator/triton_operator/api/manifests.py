@@ -1,0 +1,195 @@
+"""TritonModels and their Secrets, read from files instead of a cluster."""
+
+import base64
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from triton_operator.api.base import ApiModel
+from triton_operator.api.documents import Document, DocumentError, read_documents
+from triton_operator.api.resource import API_VERSION, GROUP, KIND, TritonModel
+from triton_operator.modelconfig import from_spec
+from triton_operator.modelconfig.problems import OverrideError
+
+SUFFIXES = (".yaml", ".yml", ".json")
+STDIN = Path("-")
+
+_Model = TypeVar("_Model", bound=BaseModel)
+_ADVICE = {
+    "extra_forbidden": "unknown field; check its spelling, case and indentation",
+    "missing": "is required",
+    "string_type": "must be text; put it in quotes, since YAML reads y, n, on, off and numbers otherwise",
+}
+
+
+class ManifestError(Exception):
+    """Its text has one `file:line: field: problem` line for each problem, and no value of a Secret."""
+
+
+@dataclass(frozen=True)
+class SecretManifest:
+    name: str
+    data: dict[str, str] = field(repr=False)
+    annotations: dict[str, str] = field(repr=False)  # kubectl keeps a copy of the data here
+
+
+@dataclass(frozen=True)
+class Manifests:
+    models: list[TritonModel] = field(default_factory=list)
+    secrets: dict[tuple[str, str], SecretManifest] = field(default_factory=dict)
+    """By namespace and name."""
+    documents: dict[tuple[str, str, str], Document] = field(default_factory=dict, repr=False, compare=False)
+    """By kind, namespace and name."""
+
+    def document_of(self, model: TritonModel) -> Document:
+        return self.documents[KIND, model.metadata.namespace, model.metadata.name]
+
+
+class _SecretMetadata(ApiModel, extra="ignore"):
+    name: str
+    namespace: str = "default"
+    annotations: dict[str, str] = {}  # noqa: RUF012
+
+
+class _Secret(ApiModel, extra="ignore"):
+    metadata: _SecretMetadata
+    data: dict[str, str] = {}  # noqa: RUF012
+    string_data: dict[str, str] = {}  # noqa: RUF012
+
+
+def load_manifests(paths: Sequence[Path]) -> Manifests:
+    """Reads files, the manifests directly inside folders, and `-` for standard input."""
+    manifests, problems = read_manifests(paths)
+    if problems:
+        raise ManifestError("\n".join(problems))
+    return manifests
+
+
+def read_manifests(paths: Sequence[Path]) -> tuple[Manifests, list[str]]:
+    """The resources that are sound, and the problems of the others."""
+    manifests, problems = Manifests(), []
+    for path in dict.fromkeys(paths):
+        try:
+            files = manifest_files(path) if path != STDIN and path.is_dir() else [path]
+        except OSError as error:
+            problems.append(f"{path}: {error.strerror}")
+            continue
+        if not files:
+            problems.append(f"{path}: this folder has no file that ends in {', '.join(SUFFIXES)}")
+        for file in files:
+            problems += _read_file(file, manifests)
+    return manifests, problems
+
+
+def manifest_files(folder: Path) -> list[Path]:
+    files = (path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and not path.is_dir())
+    return sorted(path for path in files if not path.name.startswith("."))
+
+
+def _read_file(file: Path, manifests: Manifests) -> Iterator[str]:
+    try:
+        content, name = (sys.stdin.buffer.read(), "<stdin>") if file == STDIN else (file.read_bytes(), file)
+        for document in read_documents(content, str(name)):
+            yield from _add(document, manifests)
+    except OSError as error:
+        yield f"{file}: {error.strerror}"
+    except DocumentError as error:
+        yield str(error)
+
+
+def _add(document: Document, manifests: Manifests) -> Iterator[str]:
+    value = document.value
+    if isinstance(value, list):
+        for index in range(len(value)):
+            yield from _add(document.child(index), manifests)
+    elif isinstance(value, dict) and str(value.get("kind")).endswith("List") and "items" in value:
+        yield from _add(document.child("items"), manifests)
+    elif isinstance(value, dict):
+        try:
+            _add_resource(document, manifests)
+        except ManifestError as error:
+            yield from error.args
+    elif value is not None:
+        yield document.complaint((), "expected a resource, with apiVersion, kind and metadata")
+
+
+def _add_resource(document: Document, manifests: Manifests) -> None:
+    kind, api_version = document.value.get("kind"), str(document.value.get("apiVersion", ""))
+    group = api_version.rpartition("/")[0]
+    if kind is None and document.value.keys() & {"apiVersion", "metadata", "spec"}:
+        raise ManifestError(document.complaint(("kind",), "is required"))
+    if group == GROUP or str(kind).lower() == KIND.lower():
+        _require(document, kind=KIND, apiVersion=API_VERSION)
+        model = _model(document)
+        _claim((KIND, model.metadata.namespace, model.metadata.name), document, manifests)
+        manifests.models.append(model)
+    elif kind == "Secret" and "." not in group:  # other projects have a kind of this name too
+        _require(document, apiVersion="v1")
+        secret = _validated(_Secret, document)
+        namespace, name = secret.metadata.namespace, secret.metadata.name
+        data = {key: _decoded(document, key, text) for key, text in secret.data.items()} | secret.string_data
+        _claim((kind, namespace, name), document, manifests)
+        manifests.secrets[namespace, name] = SecretManifest(name, data, secret.metadata.annotations)
+
+
+def _require(document: Document, **expected: str) -> None:
+    for name, value in expected.items():
+        if document.value.get(name) != value:
+            raise ManifestError(document.complaint((name,), f"must be {value}"))
+
+
+def _claim(key: tuple[str, str, str], document: Document, manifests: Manifests) -> None:
+    here = ("metadata", "name")
+    first = manifests.documents.setdefault(key, document)
+    if first is not document:
+        problem = f"{key[0]} {key[1]}/{key[2]} is already defined at {first.place(here)}; keep one"
+        raise ManifestError(document.complaint(here, problem))
+
+
+def _model(document: Document) -> TritonModel:
+    spec, problems = document.value.get("spec"), []
+    if isinstance(spec, dict) and isinstance(spec.get("config"), dict):
+        try:
+            from_spec(spec["config"])
+        except OverrideError as error:
+            problems.append(document.complaint(("spec", "config", *error.problem.path), error.problem.text))
+    try:
+        model = _validated(TritonModel, document)
+    except ManifestError as error:
+        raise ManifestError(*error.args, *problems) from None
+    if problems:
+        raise ManifestError(*problems)
+    return model
+
+
+def _validated(model: type[_Model], document: Document) -> _Model:
+    value = document.value
+    if isinstance(metadata := value.get("metadata"), dict) and metadata.get("namespace") == "":
+        value = value | {"metadata": metadata | {"namespace": "default"}}
+    try:
+        # As strict as the API server, which takes neither "3" for 3 nor model_name for modelName.
+        return model.model_validate_json(json.dumps(value), strict=True, by_name=False)
+    except ValidationError as error:
+        problems = [document.complaint(each["loc"], _problem(each)) for each in error.errors()]
+        raise ManifestError(*problems) from None
+
+
+def _problem(error: ErrorDetails) -> str:
+    return _ADVICE.get(error["type"]) or error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+
+
+def _decoded(document: Document, key: str, text: str) -> str:
+    try:
+        content = base64.b64decode(re.sub("[\r\n]", "", text), validate=True)
+    except ValueError:
+        problem = "is not base64; encode it, or move it to stringData"
+        raise ManifestError(document.complaint(("data", key), problem)) from None
+    # An unrelated Secret in the same file may hold binary data.
+    return content.decode(errors="replace")
