@@ -1,0 +1,213 @@
+"""Unpacks tar and zip files. Only names and bytes are taken from them: no links, modes or times."""
+
+import gzip
+import hashlib
+import io
+import os
+import re
+import stat
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, cast
+
+from triton_operator.api.spec import Source
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+from triton_operator.limits import MIB, Limits
+from triton_operator.repository.digest import PART_SIZE, FileEntry, combine
+from triton_operator.repository.files import FILE_MODE, copy_file, require_space
+from triton_operator.repository.tree import SourceTree
+from triton_operator.sources import paths
+from triton_operator.sources.members import Kind, Member, Plan, plan
+from triton_operator.sources.workdir import make_folders
+
+_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
+_GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
+_TORCH_RECORDS = re.compile(r"[^/]+/(data\.pkl|\.data/version|archive_format)")
+_INDEX_BYTES_PER_FILE = 512
+_ENCRYPTED, _UTF8_NAME, _UNICODE_PATH_FIELD = 0x1, 0x800, 0x7075
+_DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    ValueError,
+    IndexError,
+    OverflowError,
+    NotImplementedError,
+    RecursionError,
+)
+
+
+class _Guarded:
+    """A file that stops at a cancellation, and at a header or index too large to hold in memory."""
+
+    def __init__(
+        self, file: io.BufferedIOBase, largest_read: int, error: Exception, cancel: Cancellation
+    ) -> None:
+        self._file, self._largest_read, self._error, self._cancel = file, largest_read, error, cancel
+        self.tell, self.seekable = file.tell, file.seekable
+
+    def read(self, size: int = -1) -> bytes:
+        self._cancel.check()
+        if size > self._largest_read:
+            raise self._error
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_SET and not 0 <= offset < 1 << 43:
+            raise ValueError("an offset is out of range")
+        return self._file.seek(offset, whence)
+
+
+def unpack(
+    archive: Path, root: Path, source: Source, limits: Limits, cancel: Cancellation
+) -> SourceTree | None:
+    """None if the object is not an archive, and so is itself the model."""
+    named = archive.name.lower().endswith(_SUFFIXES)
+    evident = named
+    with ExitStack() as stack:
+        file = stack.enter_context(archive.open("rb"))
+        magic = file.peek(4)[:4]
+        largest_index = 2 * MIB + limits.max_files * _INDEX_BYTES_PER_FILE
+        raw: Any = _Guarded(file, largest_index, paths.too_many_files(limits, source.uri), cancel)
+        try:
+            if magic in _ZIP:
+                zipped = stack.enter_context(zipfile.ZipFile(raw))
+                if _is_torch_file(zipped):
+                    return None
+                evident = True
+                return _extract(plan(_zip_members(zipped), source, limits), _zip_opener(zipped), root, cancel)
+            # Checkpoints are often named .pth.tar.
+            if magic.startswith(_PICKLE):
+                return None
+            plain = stack.enter_context(gzip.GzipFile(fileobj=raw)) if magic.startswith(_GZIP) else file
+            stream: Any = _Guarded(plain, 2 * MIB, ValueError("a header is too large"), cancel)
+            if not named and stream.read(tarfile.BLOCKSIZE)[257:262] != b"ustar":
+                return None
+            evident = True
+            stream.seek(0)
+            tar = stack.enter_context(tarfile.TarFile(fileobj=stream, encoding="utf-8"))
+            return _extract(plan(_tar_members(tar, stream), source, limits), _tar_opener(tar), root, cancel)
+        except _DAMAGE as error:
+            if not evident:
+                return None
+            raise StallingError(
+                Reason.INVALID_ARTIFACT,
+                f"{source.uri} cannot be unpacked: {str(error)[:300] or 'it is damaged'}. "
+                "Pack it as tar, tar.gz or zip and upload it again.",
+            ) from None
+
+
+def _is_torch_file(zipped: zipfile.ZipFile) -> bool:
+    """Torch keeps everything in one folder, with a version record. A model's own data.pkl has none."""
+    names = zipped.namelist()
+    versioned = any(re.fullmatch(r"[^/]+/(\.data/)?version", name) for name in names)
+    return versioned and any(map(_TORCH_RECORDS.fullmatch, names))
+
+
+def _decode(name: bytes) -> str:
+    """macOS and Linux write UTF-8 without saying so, and Windows its OEM code page."""
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name.decode("cp437")
+
+
+def _tar_members(tar: tarfile.TarFile, stream: IO[bytes]) -> Iterator[Member]:
+    for index, info in enumerate(tar):
+        kinds: dict[Kind, bool] = {
+            "file": info.isreg(),
+            "folder": info.isdir(),
+            "symlink": info.issym(),
+            "hardlink": info.islnk(),
+        }
+        name, target = (
+            _decode(text.encode("utf-8", "surrogateescape")) for text in (info.name, info.linkname)
+        )
+        yield Member(index, name, next((kind for kind in kinds if kinds[kind]), "special"), info.size, target)
+    # tarfile takes a damaged or missing header for the end, and gzip checks its CRC only at its own end.
+    if stream.tell() != tar.offset + tarfile.BLOCKSIZE:
+        raise ValueError("it is cut short")
+    if stream.read(2 * MIB).strip(b"\0"):
+        raise ValueError("a header is damaged")
+
+
+def _tar_opener(tar: tarfile.TarFile) -> Callable[[Member], IO[bytes]]:
+    return lambda member: cast(IO[bytes], tar.extractfile(tar.getmembers()[member.index]))
+
+
+def _zip_members(zipped: zipfile.ZipFile) -> Iterator[Member]:
+    for index, info in enumerate(zipped.infolist()):
+        name = _zip_name(info)
+        if info.flag_bits & _ENCRYPTED:
+            raise ValueError(f"{name!r} has a password")
+        # zipfile lacks Deflate64, and inflates bzip2 and LZMA without a bound on memory.
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            method = zipfile.compressor_names.get(info.compress_type, "an unknown method")  # type: ignore[attr-defined]
+            raise ValueError(f"{name!r} is compressed with {method}, not deflate")
+        if stat.S_ISLNK(info.external_attr >> 16):
+            with zipped.open(info) as link:
+                yield Member(index, name, "symlink", 0, _decode(link.read(4096)))
+        else:
+            yield Member(index, name, "file", info.file_size)
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    if info.flag_bits & _UTF8_NAME:
+        return info.orig_filename
+    legacy, extra = info.orig_filename.encode("cp437"), info.extra
+    # WinRAR, 7-Zip and Info-ZIP add the real name to one in a local code page.
+    while len(extra) >= 4:
+        field, size = struct.unpack_from("<HH", extra)
+        if field == _UNICODE_PATH_FIELD and size > 5 and extra[5:9] == struct.pack("<I", zlib.crc32(legacy)):
+            return _decode(extra[9 : 4 + size])
+        extra = extra[4 + size :]
+    return _decode(legacy)
+
+
+def _zip_opener(zipped: zipfile.ZipFile) -> Callable[[Member], IO[bytes]]:
+    return lambda member: zipped.open(zipped.infolist()[member.index])
+
+
+def _extract(
+    wanted: Plan, open_member: Callable[[Member], IO[bytes]], root: Path, cancel: Cancellation
+) -> SourceTree:
+    require_space(root.parent, wanted.size)
+    make_folders(root, paths.all_folders(wanted.files, wanted.folders))
+    entries: dict[str, FileEntry] = {}
+    written: dict[int, str] = {}
+    # In the archive's order, since gzip can only go back by starting again.
+    for path, member in sorted(wanted.files.items(), key=lambda item: item[1].index):
+        first = written.setdefault(member.index, path)
+        if first == path:
+            with open_member(member) as reader:
+                entries[path] = _write(reader, member, root / path, cancel)
+        else:
+            copy_file(root / first, root / path, cancel)
+            entries[path] = entries[first]
+        (root / path).chmod(FILE_MODE)
+    return SourceTree(root, dict(sorted(entries.items())), wanted.folders)
+
+
+def _write(reader: IO[bytes], member: Member, target: Path, cancel: Cancellation) -> FileEntry:
+    parts = []
+    with target.open("xb") as writer:
+        for start in range(0, member.size, PART_SIZE):
+            part = hashlib.sha256()
+            for _ in range(start, min(start + PART_SIZE, member.size), MIB):
+                cancel.check()
+                block = reader.read(MIB)
+                part.update(block)
+                writer.write(block)
+            parts.append(part.digest())
+        if writer.tell() != member.size or reader.read(1):
+            raise ValueError(f"{member.name!r} does not have the size that its header states")
+    return FileEntry(member.size, combine(parts))

@@ -1,0 +1,240 @@
+"""Gets one object's bytes into one file: from the disk where it has them, else in parallel parts."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from triton_operator.api.spec import Source
+from triton_operator.errors import Reason, StallingError
+from triton_operator.repository.digest import PART_SIZE, FileEntry, combine
+from triton_operator.repository.files import FILE_MODE, copy_file
+from triton_operator.repository.tree import LocalFile
+from triton_operator.sources.checksums import Checksum, readings
+from triton_operator.sources.client import Client
+from triton_operator.sources.journal import Journal
+from triton_operator.sources.lanes import Task
+from triton_operator.sources.listing import RemoteFile
+from triton_operator.sources.remote import RemoteObject
+
+# How far behind the checked bytes the page cache is still asked to let go. Write-back takes a while.
+_RELEASE_WINDOW = 32 * PART_SIZE
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What the downloads of one fetch share."""
+
+    source: Source
+    client: Client
+    journal: Journal
+    scratch: Path
+    advance: Callable[[int], None]
+    entries: dict[str, FileEntry]
+    """Each file, once it is verified."""
+
+
+class Download:
+    """Parts arrive in any order. The checksum follows them in order, from the page cache."""
+
+    def __init__(self, transfer: Transfer, file: RemoteFile, path: str, *, exists: bool) -> None:
+        self._transfer = transfer
+        self._file = file
+        self._path = path
+        self._exists = exists
+        self._remote = RemoteObject(transfer.client, file, transfer.source.version_id)
+        self._count = -(-file.size // PART_SIZE)
+        self._lock = threading.Lock()
+        self._second_try = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._parts: dict[int, bytes] = {}
+        self._checked = 0
+        self._following = False
+        self._checksum: Checksum | None = None
+        self._other_readings: Iterator[Checksum] = iter(())
+
+    def start(self, local: Sequence[LocalFile], buffer: memoryview) -> list[Task]:
+        if any(self._copy(candidate, buffer) for candidate in local):
+            return []
+        known = self._transfer.journal.parts(self._file) if self._exists else {}
+        # The pipeline hard-links finished files, perhaps into the repository. Those are never written to.
+        if known and os.stat(self._path).st_nlink > 1:
+            self._replace_with_copy(Path(self._path))
+        if self._count > 1:
+            self._choose_checksum()
+        if known:
+            os.truncate(self._path, self._file.size)
+        else:
+            self._remove()
+        if self._count > 1:
+            return [partial(self._get_part, index, known.get(index)) for index in range(self._count)]
+        if self._count:
+            return self._get_part(0, known.get(0), buffer)
+        with self._open():
+            self._choose_checksum()
+        return self._finish(buffer)
+
+    def _copy(self, local: LocalFile, buffer: memoryview) -> bool:
+        try:
+            if local.path.stat().st_size != self._file.size:
+                return False
+            self._replace_with_copy(local.path)
+        except OSError:  # If the volume is at fault, the download says so.
+            return False
+        with self._open() as descriptor:
+            parts = [self._hash_part(descriptor, index, buffer) for index in range(self._count)]
+        pinned = self._pinned()
+        if combine(parts) != local.entry.digest or (pinned and not self._satisfies(pinned, buffer)):
+            self._remove()
+            return False
+        self._transfer.advance(self._file.size)
+        self._transfer.entries[self._file.path] = FileEntry(self._file.size, combine(parts), self._file.etag)
+        return True
+
+    def _get_part(self, index: int, known: bytes | None, buffer: memoryview) -> list[Task]:
+        start, end = self._span(index)
+        with self._open() as descriptor:
+            if known and self._hash_part(descriptor, index, buffer) == known:
+                self._transfer.advance(end - start)
+                digest = known
+            else:
+                digest = self._receive(descriptor, index, buffer)
+                self._transfer.journal.record(self._file, index, digest)
+            if self._count == 1:
+                self._choose_checksum()
+            complete = self._follow(descriptor, index, digest, buffer)
+        return self._finish(buffer) if complete else []
+
+    def _receive(self, descriptor: int, index: int, buffer: memoryview) -> bytes:
+        digest = hashlib.sha256()
+        position, end = self._span(index)
+
+        def write(data: memoryview) -> None:
+            nonlocal position
+            digest.update(data)
+            while data:
+                written = os.pwrite(descriptor, data, position)
+                data, position = data[written:], position + written
+                self._transfer.advance(0 if self._second_try else written)
+
+        self._remote.read(position, end, buffer, write)
+        return digest.digest()
+
+    def _follow(self, descriptor: int, index: int, digest: bytes, buffer: memoryview) -> bool:
+        """Checks as far as the parts are contiguous, unless another lane is at it. True at the end."""
+        with self._lock:
+            self._parts[index] = digest
+            if self._following:
+                return False
+            self._following = True
+        while self._checked < self._count:
+            with self._lock:
+                if self._checked not in self._parts:
+                    self._following = False
+                    return False
+            start, end = self._span(self._checked)
+            if self._checksum:
+                self._feed(descriptor, start, end, buffer, self._checksum.update)
+            if self._count > 1 and hasattr(os, "posix_fadvise"):
+                # Starts writing dirty pages back and drops clean ones, which count as the pod's memory.
+                behind = max(0, end - _RELEASE_WINDOW)
+                os.posix_fadvise(descriptor, behind, end - behind, os.POSIX_FADV_DONTNEED)
+            self._checked += 1
+        return True
+
+    def _pinned(self) -> Checksum | None:
+        sha256 = self._transfer.source.sha256
+        return Checksum("sha256", bytes.fromhex(sha256)) if sha256 else None
+
+    def _choose_checksum(self) -> None:
+        self._checksum = self._pinned()
+        if not self._checksum and self._file.size:
+            self._other_readings = self._store_readings()
+            self._checksum = next(self._other_readings, None)
+
+    def _store_readings(self) -> Iterator[Checksum]:
+        return readings(self._remote.describe(), self._file.size, self._remote.part_size)
+
+    def _finish(self, buffer: memoryview) -> list[Task]:
+        checksum, pinned = self._checksum, self._transfer.source.sha256
+        if (
+            not checksum
+            or checksum.matches()
+            or any(self._satisfies(c, buffer) for c in self._other_readings)
+        ):
+            digest = combine(self._parts[index] for index in range(self._count))
+            self._transfer.entries[self._file.path] = FileEntry(
+                self._file.size, digest, self._file.etag or None
+            )
+            return []
+        # If the store vouches for the bytes, the pin is wrong. They are kept, or each recheck would pull them.
+        if not (pinned and any(self._satisfies(reading, buffer) for reading in self._store_readings())):
+            self._transfer.journal.forget(self._file)
+            self._remove()
+            if not self._second_try:
+                self._second_try = True
+                self._reset()
+                return [partial(self.start, ())]
+        raise StallingError(
+            Reason.CHECKSUM_MISMATCH,
+            f"{self._remote.uri} has the SHA-256 {checksum.digest().hex()}, and source.sha256 is {pinned}. "
+            "Upload the right file, or correct source.sha256."
+            if pinned
+            else f"{self._remote.uri} was downloaded twice and does not match the store's "
+            f"{checksum.algorithm.upper()} checksum. Upload it again, and check any proxy in between.",
+        )
+
+    def _satisfies(self, checksum: Checksum, buffer: memoryview) -> bool:
+        with self._open() as descriptor:
+            self._feed(descriptor, 0, self._file.size, buffer, checksum.update)
+        return checksum.matches()
+
+    def _hash_part(self, descriptor: int, index: int, buffer: memoryview) -> bytes:
+        digest = hashlib.sha256()
+        self._feed(descriptor, *self._span(index), buffer, digest.update)
+        return digest.digest()
+
+    def _feed(
+        self, descriptor: int, start: int, end: int, buffer: memoryview, sink: Callable[[memoryview], None]
+    ) -> None:
+        while start < end and (count := os.preadv(descriptor, [buffer[: end - start]], start)):
+            self._transfer.client.abort.check()
+            sink(buffer[:count])
+            start += count
+
+    def _span(self, index: int) -> tuple[int, int]:
+        return index * PART_SIZE, min((index + 1) * PART_SIZE, self._file.size)
+
+    @contextmanager
+    def _open(self) -> Iterator[int]:
+        self._transfer.client.abort.check()
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
+        self._exists = True
+        try:
+            os.fchmod(descriptor, FILE_MODE)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _replace_with_copy(self, original: Path) -> None:
+        copy = self._transfer.scratch / f"copy-{threading.get_ident()}"
+        try:
+            copy_file(original, copy, self._transfer.client.abort)
+            self._transfer.client.abort.check()
+            os.rename(copy, self._path)
+        finally:
+            copy.unlink(missing_ok=True)
+        self._exists = True
+
+    def _remove(self) -> None:
+        self._transfer.client.abort.check()
+        if self._exists:
+            with suppress(FileNotFoundError):
+                os.unlink(self._path)
+            self._exists = False

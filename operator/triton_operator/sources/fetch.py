@@ -1,0 +1,127 @@
+"""Brings what a listing names into a work folder, verified, and takes up an earlier attempt."""
+
+import shutil
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from triton_operator.api.spec import Source
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+from triton_operator.limits import MIB, Limits
+from triton_operator.repository.files import require_space
+from triton_operator.repository.tree import LocalFile, SourceTree
+from triton_operator.sources import lanes, paths
+from triton_operator.sources.access import Access
+from triton_operator.sources.client import Client
+from triton_operator.sources.download import Download, Transfer
+from triton_operator.sources.journal import Journal, load_receipt, save_receipt
+from triton_operator.sources.listing import Listing, RemoteFile, list_with
+from triton_operator.sources.remote import changing, downloaded_bytes
+from triton_operator.sources.workdir import make_folders, prune
+
+__all__ = ["downloaded_bytes", "fetch"]
+
+_OBJECTS, _UNPACKED, _JOURNAL, _RECEIPT = "objects", "unpacked", "journal", "receipt"
+# Small files wait on latency. Large ones fill the link with fewer lanes, and a kill loses a part for each.
+_LANES_FOR_LARGE_FILES = 16
+
+
+def fetch(
+    source: Source,
+    access: Access,
+    listing: Listing,
+    workdir: Path,
+    *,
+    local: Sequence[LocalFile],
+    limits: Limits,
+    progress: Callable[[int, int], None],
+    cancel: Cancellation,
+) -> SourceTree:
+    """Owns `workdir`. The tree is not necessarily flushed."""
+    cancel.check()
+    client = Client(access, source.bucket)
+    if tree := load_receipt(workdir / _RECEIPT, listing.fingerprint, cancel):
+        _confirm(client, source, listing, limits, cancel)
+        progress(listing.size, listing.size)
+        return tree
+    tree = _download(client, source, listing, workdir, local, progress, cancel)
+    _confirm(client, source, listing, limits, cancel)
+    if listing.single_object:
+        from triton_operator.sources.archives import unpack
+
+        tree = unpack(tree.root / listing.files[0].path, workdir / _UNPACKED, source, limits, cancel) or tree
+    save_receipt(workdir / _RECEIPT, listing.fingerprint, tree)
+    if tree.root.name == _UNPACKED:
+        shutil.rmtree(workdir / _OBJECTS)
+    return tree
+
+
+def _download(
+    client: Client,
+    source: Source,
+    listing: Listing,
+    workdir: Path,
+    local: Sequence[LocalFile],
+    progress: Callable[[int, int], None],
+    cancel: Cancellation,
+) -> SourceTree:
+    root = workdir / _OBJECTS
+    names = [file.path for file in listing.files]
+    folders = paths.all_folders(names, listing.folders)
+    candidates = defaultdict(list)
+    for candidate in local:
+        if candidate.entry.etag:
+            candidates[candidate.entry.etag.strip('"'), candidate.entry.size].append(candidate)
+
+    workdir.mkdir(parents=True, exist_ok=True)
+    with closing(Journal(workdir / _JOURNAL)) as journal:
+        resumable = {f"{_OBJECTS}/{file.path}" for file in listing.files if journal.parts(file)}
+        kept = prune(workdir, {_JOURNAL, *resumable}, {_OBJECTS, *(f"{_OBJECTS}/{name}" for name in folders)})
+        total = listing.size
+        require_space(workdir, total - sum(size for name, size in kept.items() if name != _JOURNAL))
+        make_folders(root, folders)
+        transfer = Transfer(source, client, journal, workdir, _counter(progress, total), {})
+
+        def start(file: RemoteFile, buffer: memoryview) -> list[lanes.Task]:
+            download = Download(
+                transfer, file, f"{root}/{file.path}", exists=f"{_OBJECTS}/{file.path}" in kept
+            )
+            return download.start(candidates.get((file.etag, file.size), ()), buffer)
+
+        transfer.advance(0)
+        width = _LANES_FOR_LARGE_FILES if total > len(names) * MIB else lanes.MAX_LANES
+        lanes.run((partial(start, file) for file in listing.files), width, client.abort, cancel)
+    return SourceTree(
+        root, {name: transfer.entries[name] for name in names}, listing.folders, listing.single_object
+    )
+
+
+def _counter(progress: Callable[[int, int], None], total: int) -> Callable[[int], None]:
+    done, lock = 0, threading.Lock()
+
+    def advance(size: int) -> None:
+        nonlocal done
+        with lock:
+            done += size
+            progress(done, total)
+
+    return advance
+
+
+def _confirm(client: Client, source: Source, listing: Listing, limits: Limits, cancel: Cancellation) -> None:
+    """If-Match guards one object. Only a second listing shows that the files belong together."""
+
+    def compare(_: memoryview) -> None:
+        try:
+            if list_with(client, source, limits).fingerprint == listing.fingerprint:
+                return
+        except StallingError as error:
+            if error.reason == Reason.ACCESS_DENIED:
+                raise
+        raise changing(source.uri)
+
+    lanes.run([compare], 1, client.abort, cancel)

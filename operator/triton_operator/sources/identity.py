@@ -1,0 +1,142 @@
+"""What only botocore knows: its credential chain, STS and AWS's endpoints. Imported only when needed."""
+
+import logging
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import botocore.session
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
+from botocore.credentials import Credentials, DeferredRefreshableCredentials
+
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.sources.access import Access
+
+# Below this level botocore logs signed requests and the replies of STS.
+logging.getLogger("botocore").setLevel(logging.ERROR)
+
+_QUICK = Config(connect_timeout=3, read_timeout=6, retries={"total_max_attempts": 1})
+# A session is not thread-safe.
+_lock = threading.RLock()
+
+
+def current_keys(access: Access) -> tuple[str, str, str | None]:
+    """Temporary keys are renewed before they expire."""
+    with _explained(access):
+        keys = _credentials(access).get_frozen_credentials()
+    return keys.access_key or "", keys.secret_key or "", keys.token
+
+
+def forget() -> None:
+    """After a refusal: botocore reads a credentials file only once, and it may have been rotated."""
+    _credentials.cache_clear()
+    _session.cache_clear()
+
+
+@lru_cache(maxsize=64)
+def aws_endpoint(region: str | None) -> tuple[str, str]:
+    """The URL and the region, with regard to partitions, FIPS and ~/.aws/config."""
+    with _explained(Access()), _lock:
+        meta = _session().create_client("s3", region, config=Config(signature_version=UNSIGNED)).meta
+    return meta.endpoint_url, "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
+
+
+@cache
+def _session() -> botocore.session.Session:
+    session = botocore.session.Session()
+    session.set_default_client_config(_QUICK)
+    return session
+
+
+@lru_cache(maxsize=256)
+def _credentials(access: Access) -> Credentials:
+    if access.role_arn:
+        return DeferredRefreshableCredentials(lambda: _assume_role(access), "assume-role")
+    return _ambient()
+
+
+def _ambient() -> Credentials:
+    with _lock:
+        credentials: Credentials | None = _session().get_credentials()
+    if credentials is None:
+        raise exceptions.NoCredentialsError
+    return credentials
+
+
+def _assume_role(access: Access) -> dict[str, str]:
+    if access.access_key and access.secret_key:
+        keys = Credentials(
+            access.access_key, access.secret_key, access.session_token
+        ).get_frozen_credentials()
+    else:
+        keys = _ambient().get_frozen_credentials()
+    # Other stores, such as MinIO, answer STS on their S3 endpoint.
+    on_aws = re.search(r"\.amazonaws\.com(\.cn)?$", urlsplit(access.endpoint or "").hostname or "")
+    endpoint = None if on_aws else access.endpoint
+    request = {"RoleArn": access.role_arn, "RoleSessionName": "triton-operator"}
+    if access.external_id:
+        request["ExternalId"] = access.external_id
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as ca_file:
+        ca_file.write(access.ca or "")
+        ca_file.flush()
+        with _lock:
+            sts: Any = _session().create_client(
+                "sts",
+                access.region or "us-east-1",
+                endpoint_url=endpoint,
+                verify=(access.verify and (ca_file.name if access.ca else True)) if endpoint else None,
+                aws_access_key_id=keys.access_key,
+                aws_secret_access_key=keys.secret_key,
+                aws_session_token=keys.token,
+            )
+        granted = sts.assume_role(**request)["Credentials"]
+    return {
+        "access_key": granted["AccessKeyId"],
+        "secret_key": granted["SecretAccessKey"],
+        "token": granted["SessionToken"],
+        "expiry_time": granted["Expiration"].isoformat(),
+    }
+
+
+@contextmanager
+def _explained(access: Access) -> Iterator[None]:
+    """botocore's own messages are left out, since they quote what was sent and received."""
+    failure = "Cannot get credentials for " + (
+        f"role {access.role_arn}" if access.role_arn else access.identity
+    )
+    try:
+        yield
+    except exceptions.NoCredentialsError:
+        raise StallingError(
+            Reason.ACCESS_DENIED,
+            "No S3 credentials were found. Set source.secretRef, or give the operator an identity "
+            "(AWS_* variables, a default Secret, IRSA or Pod Identity).",
+        ) from None
+    except exceptions.ClientError as error:
+        code = re.sub(r"\W", "", error.response.get("Error", {}).get("Code") or "")[:64]
+        if error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500 or "Throttl" in code:
+            raise TransientError(Reason.SOURCE_UNREACHABLE, f"{failure}: STS answered {code}.") from None
+        raise StallingError(
+            Reason.ACCESS_DENIED,
+            f"{failure}: STS answered {code}. Check the keys and the role's trust policy.",
+        ) from None
+    except (
+        exceptions.ConnectionError,
+        exceptions.HTTPClientError,
+        exceptions.CredentialRetrievalError,
+    ) as error:
+        raise TransientError(
+            Reason.SOURCE_UNREACHABLE,
+            f"{failure}: {type(error).__name__}. Check that STS or the credential provider can be reached.",
+        ) from None
+    except Exception as error:  # Providers and parsers also raise OSError, RuntimeError and KeyError.
+        raise StallingError(
+            Reason.ACCESS_DENIED,
+            f"{failure}: {type(error).__name__}. Check the role's ARN, the endpoint and the AWS_* variables.",
+        ) from None

@@ -1,0 +1,122 @@
+"""Decides where each member of an archive goes. Reads and writes nothing."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from triton_operator.api.spec import Source
+from triton_operator.errors import Reason, StallingError
+from triton_operator.limits import Limits
+from triton_operator.sources import paths
+
+Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
+
+_MAX_LINK_HOPS = 40
+# macOS adds a member for each file and folder.
+_MEMBERS_PER_FILE = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    index: int
+    name: str
+    kind: Kind
+    size: int = 0
+    target: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: dict[str, Member]
+    """For each path, the regular member with its bytes."""
+    folders: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(member.size for member in self.files.values())
+
+
+def plan(members: Iterable[Member], source: Source, limits: Limits) -> Plan:
+    entries, declared = _collect(members, source.uri, limits)
+    wrapper = _wrapper(entries, declared)
+    files = {
+        path.removeprefix(wrapper): _resolve(path, entries, source.uri)
+        for path in entries
+        if paths.is_selected(path.removeprefix(wrapper), source)
+    }
+    inside = (folder.removeprefix(wrapper) for folder in declared if folder.startswith(wrapper))
+    result = Plan(files, tuple(sorted(folder for folder in inside if paths.is_selected(folder, source))))
+    if not files:
+        selection = " that include and exclude select" if entries else ""
+        raise _invalid(
+            f"{source.uri} holds no files{selection}. Pack the model's files, or correct the source."
+        )
+    paths.require_within(
+        limits, source.uri, files=len(paths.all_folders(files, result.folders)), size=result.size
+    )
+    paths.require_no_clash(files, result.folders, source.uri)
+    return result
+
+
+def _collect(members: Iterable[Member], uri: str, limits: Limits) -> tuple[dict[str, Member], set[str]]:
+    """Applies the limits as the headers are read, so that a bomb is refused before it is inflated."""
+    entries: dict[str, Member] = {}
+    folders: set[str] = set()
+    size = 0
+    for count, member in enumerate(members):
+        name = member.name.replace("\\", "/")
+        if re.match(r"[A-Za-z]:/|/+[^/]", name) or member.size < 0:
+            raise _invalid(
+                f"{name[:300]!r} in {uri} has an absolute path or no valid size. "
+                "Pack the archive from inside the model's folder."
+            )
+        path = paths.tidy(name)
+        paths.require_safe(path, uri)
+        if path and not paths.is_litter(path):
+            if member.kind == "folder" or name.endswith("/"):
+                folders.add(path)
+            else:
+                entries[path] = member  # As with tar, a later member replaces an earlier one.
+        size += member.size
+        files = max(len(entries), len(folders), count // _MEMBERS_PER_FILE)
+        paths.require_within(limits, uri, files=files, size=size)
+    return entries, folders
+
+
+def _wrapper(files: Iterable[str], folders: Iterable[str]) -> str:
+    """The folders around everything, with a closing slash. A numbered one is a version."""
+    ways = [path.split("/")[:-1] for path in files]
+    wrapper = ""
+    others = [f"{folder}/" for folder in folders]
+    for names in zip(*ways, strict=False):
+        deeper = f"{wrapper}{names[0]}/"
+        alone = len(set(names)) == 1 and all(deeper.startswith(o) or o.startswith(deeper) for o in others)
+        if not alone or re.fullmatch(r"[0-9]+", names[0]):
+            break
+        wrapper = deeper
+    return wrapper
+
+
+def _resolve(path: str, entries: Mapping[str, Member], uri: str) -> Member:
+    """Links are followed among the members' names, never on the disk."""
+    current = path
+    for _ in range(_MAX_LINK_HOPS):
+        member = entries.get(current)
+        if member is None:
+            break
+        if member.kind == "file":
+            return member
+        if member.kind == "special":
+            raise _invalid(f"{path!r} in {uri} is a device or a pipe. Remove or exclude it.")
+        base = posixpath.dirname(current) if member.kind == "symlink" else ""
+        current = posixpath.normpath(posixpath.join(base, member.target.replace("\\", "/")))
+    raise _invalid(
+        f"{path!r} in {uri} is a link to {entries[path].target[:300]!r}, which is not a file in the archive. "
+        "Pack it with links followed (tar -h, or zip without -y), or exclude it."
+    )
+
+
+def _invalid(message: str) -> StallingError:
+    return StallingError(Reason.INVALID_ARTIFACT, message)

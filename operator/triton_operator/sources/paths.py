@@ -1,0 +1,97 @@
+"""From keys and archive members, which are anyone's text, to paths that stay inside one folder."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from triton_operator.api.spec import Source
+from triton_operator.errors import Reason, StallingError
+from triton_operator.limits import Limits
+
+_LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db"}
+_MAX_NAME_BYTES = 255
+# These leave room for the volume's own path below PATH_MAX, and for recursive walks.
+_MAX_PATH_BYTES = 2048
+_MAX_DEPTH = 64
+
+
+def tidy(name: str) -> str:
+    """Without empty and `.` segments. The top folder itself is the empty path."""
+    return "/".join(segment for segment in name.split("/") if segment not in ("", "."))
+
+
+def require_safe(path: str, origin: str) -> None:
+    segments = path.encode().split(b"/")
+    if b".." in segments:
+        problem = "has a .. segment, which could lead outside the model's folder"
+    elif "\0" in path:
+        problem = "has a NUL character"
+    elif max(map(len, segments)) > _MAX_NAME_BYTES:
+        problem = f"has a name longer than {_MAX_NAME_BYTES} bytes"
+    elif len(path.encode()) > _MAX_PATH_BYTES or len(segments) > _MAX_DEPTH:
+        problem = f"is longer than {_MAX_PATH_BYTES} bytes or deeper than {_MAX_DEPTH} folders"
+    else:
+        return
+    raise StallingError(
+        Reason.INVALID_ARTIFACT, f"{path[:300]!r} in {origin} {problem}. Rename it or leave it out."
+    )
+
+
+def is_litter(path: str) -> bool:
+    """What macOS and Windows leave in a folder."""
+    return any(segment in _LITTER or segment.startswith("._") for segment in path.split("/"))
+
+
+def is_selected(path: str, source: Source) -> bool:
+    if source.include and not _matches(path, source.include):
+        return False
+    return not _matches(path, source.exclude)
+
+
+def _matches(path: str, globs: Iterable[str]) -> bool:
+    """`*` crosses folders, as in the AWS CLI. A glob that names a folder covers what is in it."""
+    return any(
+        fnmatchcase(f"/{path}/", f"/{spelling}/*")
+        for glob in map(tidy, globs)
+        for spelling in {glob, glob.replace("**/", ""), glob.replace("[", "[[]")}
+    )
+
+
+def parents(path: str) -> list[str]:
+    segments = path.split("/")
+    return ["/".join(segments[:depth]) for depth in range(1, len(segments))]
+
+
+def all_folders(files: Iterable[str], folders: Iterable[str]) -> list[str]:
+    """Each after its parent."""
+    deepest = {*folders, *(path.rpartition("/")[0] for path in files)} - {""}
+    return sorted(deepest.union(*map(parents, deepest)))
+
+
+def require_no_clash(files: Collection[str], folders: Collection[str], origin: str) -> None:
+    for folder in all_folders(files, folders):
+        if folder in files:
+            other = next((path for path in files if path.startswith(f"{folder}/")), f"{folder}/")
+            raise StallingError(
+                Reason.INVALID_ARTIFACT,
+                f"{origin} has both {folder!r} and {other!r}, and one name cannot be a file and a folder. "
+                "Remove or exclude one of them.",
+            )
+
+
+def require_within(limits: Limits, origin: str, *, files: int, size: int = 0) -> None:
+    if files > limits.max_files:
+        raise too_many_files(limits, origin)
+    if size > limits.max_unpacked_bytes:
+        raise StallingError(
+            Reason.LIMIT_EXCEEDED,
+            f"{origin} holds more than {limits.max_unpacked_bytes} bytes. "
+            "Leave out what the model does not need, or raise --max-unpacked-bytes.",
+        )
+
+
+def too_many_files(limits: Limits, origin: str) -> StallingError:
+    return StallingError(
+        Reason.LIMIT_EXCEEDED,
+        f"{origin} holds more than {limits.max_files} files or folders. "
+        "Point source.uri at one model, leave out what it does not need, or raise --max-files.",
+    )

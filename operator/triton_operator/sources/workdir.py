@@ -1,0 +1,35 @@
+"""The folders of a fetch."""
+
+import os
+import shutil
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from triton_operator.repository.files import FOLDER_MODE
+
+
+def make_folders(root: Path, folders: Iterable[str]) -> None:
+    for folder in ("", *folders):
+        (root / folder).mkdir(exist_ok=True)
+        (root / folder).chmod(FOLDER_MODE)
+
+
+def prune(root: Path, files: Collection[str], folders: Collection[str], below: str = "") -> dict[str, int]:
+    """Removes all but these files and folders. Returns the bytes that each remaining file has on disk."""
+    kept: dict[str, int] = {}
+    with os.scandir(root / below) as scan:
+        entries = list(scan)
+    for entry in entries:
+        path = below + entry.name
+        if entry.is_dir(follow_symlinks=False):
+            if path in folders:
+                kept |= prune(root, files, folders, f"{path}/")
+            else:
+                shutil.rmtree(entry)
+        elif path in files and entry.is_file(follow_symlinks=False):
+            # Parts are written out of order, so a file's length counts holes.
+            status = entry.stat()
+            kept[path] = min(status.st_size, status.st_blocks * 512)
+        else:
+            os.unlink(entry)
+    return kept
