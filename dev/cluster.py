@@ -121,11 +121,16 @@ class Cluster:
             "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
         )
 
+    def get(self, *args: str) -> dict[str, Any]:
+        """`kubectl get`, parsed."""
+        return dict(json.loads(self.kubectl("get", *args, "-o", "json").stdout))
+
     @cached_property
     def api(self) -> "ApiClient":
         from kubernetes.config import new_client_from_config
 
-        return new_client_from_config(str(self.kubeconfig))
+        client: ApiClient = new_client_from_config(str(self.kubeconfig))  # type: ignore[no-untyped-call]
+        return client
 
     def audit(self) -> list[dict[str, Any]]:
         """Completed requests, oldest first, except the API server's own."""

@@ -54,7 +54,7 @@ def binary(name: str) -> Path:
         return triton_home() / "bin" / name
     for group in GROUPS:
         if name in group.programs:
-            return _once(group.name, group.packages, _install_conda_packages) / "bin" / name
+            return install_once(group.name, group.packages, _install_conda_packages) / "bin" / name
     raise LookupError(f"{name} is not part of the local stack; add it to GROUPS in dev/tools.py")
 
 
@@ -73,12 +73,14 @@ def triton_home() -> Path:
     """The folder that holds Triton's bin/ and backends/."""
     if reason := why_triton_cannot_run():
         raise RuntimeError(reason)
-    return _once(f"triton-{PYTHON}", (TRITON_WHEEL,), _install_triton) / "pytriton" / "tritonserver"
+    return install_once(f"triton-{PYTHON}", (TRITON_WHEEL,), _install_triton) / "pytriton" / "tritonserver"
 
 
 def triton_environment() -> dict[str, str]:
     """Triton's Python backend ignores PYTHONPATH: it uses the packages of the first python3 on PATH."""
-    python = _once(f"python-{PYTHON}", (TRITON_NUMPY, sysconfig.get_path("purelib")), _install_triton_python)
+    python = install_once(
+        f"python-{PYTHON}", (TRITON_NUMPY, sysconfig.get_path("purelib")), _install_triton_python
+    )
     first = {"PATH": python / "bin", "LD_LIBRARY_PATH": _libpython_folder()}
     return {
         name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
@@ -86,7 +88,8 @@ def triton_environment() -> dict[str, str]:
     }
 
 
-def _once(name: str, pins: tuple[str, ...], install: Callable[[Path, tuple[str, ...]], None]) -> Path:
+def install_once(name: str, pins: tuple[str, ...], install: Callable[[Path, tuple[str, ...]], None]) -> Path:
+    """The folder in .stack/ that `install` has filled for these pins."""
     # Installed programs hold absolute paths, so a moved checkout installs afresh.
     key = hashlib.sha256(repr((STACK, pins)).encode()).hexdigest()[:8]
     folder = STACK / f"{name}-{key}"

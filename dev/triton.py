@@ -15,7 +15,7 @@ from urllib.parse import quote
 import numpy as np
 import urllib3
 from numpy.typing import NDArray
-from tritonclient import utils as wire
+from tritonclient import utils as wire  # type: ignore[import-untyped]
 
 from dev import ROOT, tools
 from dev.process import HOST, Process, answers, free_port

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+IMAGE ?= triton-model-operator:0.1.0
+BUILDER ?= docker
+
+BIN := .venv/bin
+VENV := .venv/.installed
+
+.PHONY: demo test lint bench soak generate image image-check
+
+demo: $(VENV) ## Serve a model on a local stack. KEEP=1 leaves the stack up.
+	$(BIN)/python -m dev.demo $(if $(filter-out 0,$(KEEP)),--keep)
+
+test: $(VENV) ## Run the tests. ARGS goes to pytest.
+	$(BIN)/python -m dev.tools
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)
+	$(BIN)/python -m dev.bench $(ARGS)
+
+soak: $(VENV)
+	$(BIN)/python -m dev.soak $(ARGS)
+
+generate: $(VENV) ## Rewrite the CRD, its reference page and the ArgoCD patch.
+	$(BIN)/python -m dev.generate
+
+image: ## Build IMAGE. TORCH_INDEX_URL is the index of PyTorch's CPU builds.
+	$(BUILDER) build --tag '$(IMAGE)' --build-arg 'TORCH_INDEX_URL=$(TORCH_INDEX_URL)' $(ARGS) .
+
+image-check: $(VENV) ## Build the image and serve a model with it. Needs root, buildah and debootstrap.
+	$(BIN)/python -m dev.image_check $(ARGS)
+
+$(VENV): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@

@@ -1,0 +1,46 @@
+# Written by `make generate` from health.lua. Apply it with:
+#   kubectl patch configmap argocd-cm -n argocd --patch-file deploy/argocd/argocd-cm.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: argocd-cm
+data:
+  resource.customizations.health.triton-operator.dev_TritonModel: |
+    -- Health of a TritonModel. ArgoCD's Lua has no string or math library.
+    local spec = obj.spec or {}
+    local status = obj.status or {}
+
+    local conditions = {}
+    for _, condition in ipairs(status.conditions or {}) do
+      conditions[condition.type] = condition
+    end
+
+    local function is(name, value)
+      return conditions[name] ~= nil and conditions[name].status == value
+    end
+
+    local function explain(name)
+      local condition = conditions[name]
+      return (condition.reason or name) .. ": " .. (condition.message or "")
+    end
+
+    if spec.suspend then
+      return { status = "Suspended", message = "spec.suspend is set" }
+    end
+    if status.observedGeneration ~= obj.metadata.generation then
+      return { status = "Progressing", message = "Waiting for the operator to see this generation" }
+    end
+    if is("Stalled", "True") then
+      return { status = "Degraded", message = explain("Stalled") }
+    end
+    if is("Ready", "True") then
+      -- An S3 outage does not stop a deployed model from serving.
+      if is("SourceAvailable", "False") then
+        return { status = "Healthy", message = "Serving, but not updating. " .. explain("SourceAvailable") }
+      end
+      return { status = "Healthy", message = conditions.Ready.message or "" }
+    end
+    if is("Reconciling", "True") then
+      return { status = "Progressing", message = explain("Reconciling") }
+    end
+    return { status = "Progressing", message = "Waiting for the model to become ready" }

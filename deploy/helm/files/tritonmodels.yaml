@@ -1,0 +1,1235 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: tritonmodels.triton-operator.dev
+spec:
+  group: triton-operator.dev
+  scope: Namespaced
+  names:
+    kind: TritonModel
+    plural: tritonmodels
+    singular: tritonmodel
+    shortNames:
+    - tm
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Version
+      type: integer
+      jsonPath: .status.version
+    - name: Format
+      type: string
+      jsonPath: .status.format
+    - name: Deployed
+      type: boolean
+      jsonPath: .status.deployed
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Source
+      type: string
+      jsonPath: .spec.source.uri
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A model in S3 that NVIDIA Triton should serve.
+        required:
+        - spec
+        properties:
+          spec:
+            properties:
+              source:
+                properties:
+                  uri:
+                    description: s3://BUCKET/KEY of one object, an archive or a prefix. Never percent-decoded.
+                    maxLength: 2048
+                    pattern: ^s3://[A-Za-z0-9._-]+(/[\s\S]*)?$
+                    type: string
+                  secretRef:
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        minLength: 1
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                      key:
+                        type: string
+                        description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret.
+                    required:
+                    - name
+                    type: object
+                    description: A Secret in this namespace with the credentials. Without one, the operator's identity
+                      is used.
+                  endpoint:
+                    maxLength: 2048
+                    type: string
+                    description: The S3 endpoint. Defaults to the Secret's, else the operator's.
+                  region:
+                    maxLength: 64
+                    type: string
+                    description: The bucket's region. Defaults to the Secret's, else the operator's.
+                  versionId:
+                    type: string
+                    description: Pins a single object to one of its S3 versions.
+                  sha256:
+                    pattern: ^[0-9a-fA-F]{64}$
+                    type: string
+                    description: The SHA-256 that a single object or archive must have.
+                  include:
+                    description: Globs over paths below a prefix. If given, only matching files are pulled.
+                    items:
+                      type: string
+                    type: array
+                  exclude:
+                    description: Globs over paths below a prefix. Matching files are not pulled.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - uri
+                type: object
+                description: Where the model's files are. Only an ensemble may have none.
+              modelName:
+                maxLength: 240
+                pattern: ^[A-Za-z0-9_][A-Za-z0-9._-]*$
+                type: string
+                description: The name in Triton. Defaults to metadata.name. Immutable.
+              version:
+                maximum: 1000000000000000
+                minimum: 1
+                type: integer
+                description: Publishes under this number and retires higher ones. Unset, new content gets the next
+                  number.
+              retainVersions:
+                default: 2
+                description: How many versions stay in the repository and are served.
+                maximum: 100
+                minimum: 1
+                type: integer
+              format:
+                enum:
+                - torchscript
+                - pytorch
+                - onnx
+                - python
+                - tensorrt
+                - custom
+                - ensemble
+                - other
+                type: string
+                description: The model's format. Detected from its files if unset.
+              exampleInputs:
+                description: Inputs to run the model on, where the file does not reveal them. Named as forward's
+                  arguments, or in their order.
+                items:
+                  description: A named tensor.
+                  properties:
+                    name:
+                      description: The tensor's name.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    dataType:
+                      description: Triton's data type, without the TYPE_ prefix. BYTES is another name for STRING.
+                      enum:
+                      - BOOL
+                      - UINT8
+                      - UINT16
+                      - UINT32
+                      - UINT64
+                      - INT8
+                      - INT16
+                      - INT32
+                      - INT64
+                      - FP16
+                      - FP32
+                      - FP64
+                      - BF16
+                      - STRING
+                      - BYTES
+                      type: string
+                    shape:
+                      description: The whole shape, batch axis included.
+                      items:
+                        minimum: 0
+                        type: integer
+                      maxItems: 32
+                      type: array
+                    data:
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                      description: The values, flat, in row-major order.
+                  required:
+                  - name
+                  - dataType
+                  - shape
+                  type: object
+                maxItems: 64
+                type: array
+              dynamicBatching:
+                type: boolean
+                description: Whether Triton batches across requests. Unset, it does where that is proven safe.
+              config:
+                type: object
+                properties:
+                  name:
+                    type: string
+                  platform:
+                    type: string
+                  backend:
+                    type: string
+                  runtime:
+                    type: string
+                  versionPolicy:
+                    type: object
+                    properties:
+                      latest:
+                        type: object
+                        properties:
+                          numVersions:
+                            type: integer
+                            minimum: 0
+                            maximum: 4294967295
+                      all:
+                        type: object
+                      specific:
+                        type: object
+                        properties:
+                          versions:
+                            type: array
+                            items:
+                              x-kubernetes-int-or-string: true
+                              pattern: ^-?[0-9]+$
+                  maxBatchSize:
+                    type: integer
+                    minimum: -2147483648
+                    maximum: 2147483647
+                  input:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                        dataType:
+                          type: string
+                          enum:
+                          - TYPE_INVALID
+                          - TYPE_BOOL
+                          - TYPE_UINT8
+                          - TYPE_UINT16
+                          - TYPE_UINT32
+                          - TYPE_UINT64
+                          - TYPE_INT8
+                          - TYPE_INT16
+                          - TYPE_INT32
+                          - TYPE_INT64
+                          - TYPE_FP16
+                          - TYPE_FP32
+                          - TYPE_FP64
+                          - TYPE_STRING
+                          - TYPE_BF16
+                        format:
+                          type: string
+                          enum:
+                          - FORMAT_NONE
+                          - FORMAT_NHWC
+                          - FORMAT_NCHW
+                        dims:
+                          type: array
+                          items:
+                            x-kubernetes-int-or-string: true
+                            pattern: ^-?[0-9]+$
+                        reshape:
+                          type: object
+                          properties:
+                            shape:
+                              type: array
+                              items:
+                                x-kubernetes-int-or-string: true
+                                pattern: ^-?[0-9]+$
+                        isShapeTensor:
+                          type: boolean
+                        allowRaggedBatch:
+                          type: boolean
+                        optional:
+                          type: boolean
+                        isNonLinearFormatIo:
+                          type: boolean
+                      required:
+                      - name
+                  output:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                        dataType:
+                          type: string
+                          enum:
+                          - TYPE_INVALID
+                          - TYPE_BOOL
+                          - TYPE_UINT8
+                          - TYPE_UINT16
+                          - TYPE_UINT32
+                          - TYPE_UINT64
+                          - TYPE_INT8
+                          - TYPE_INT16
+                          - TYPE_INT32
+                          - TYPE_INT64
+                          - TYPE_FP16
+                          - TYPE_FP32
+                          - TYPE_FP64
+                          - TYPE_STRING
+                          - TYPE_BF16
+                        dims:
+                          type: array
+                          items:
+                            x-kubernetes-int-or-string: true
+                            pattern: ^-?[0-9]+$
+                        reshape:
+                          type: object
+                          properties:
+                            shape:
+                              type: array
+                              items:
+                                x-kubernetes-int-or-string: true
+                                pattern: ^-?[0-9]+$
+                        labelFilename:
+                          type: string
+                        isShapeTensor:
+                          type: boolean
+                        isNonLinearFormatIo:
+                          type: boolean
+                      required:
+                      - name
+                  batchInput:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        kind:
+                          type: string
+                          enum:
+                          - BATCH_ELEMENT_COUNT
+                          - BATCH_ACCUMULATED_ELEMENT_COUNT
+                          - BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO
+                          - BATCH_MAX_ELEMENT_COUNT_AS_SHAPE
+                          - BATCH_ITEM_SHAPE
+                          - BATCH_ITEM_SHAPE_FLATTEN
+                        targetName:
+                          type: array
+                          items:
+                            type: string
+                        dataType:
+                          type: string
+                          enum:
+                          - TYPE_INVALID
+                          - TYPE_BOOL
+                          - TYPE_UINT8
+                          - TYPE_UINT16
+                          - TYPE_UINT32
+                          - TYPE_UINT64
+                          - TYPE_INT8
+                          - TYPE_INT16
+                          - TYPE_INT32
+                          - TYPE_INT64
+                          - TYPE_FP16
+                          - TYPE_FP32
+                          - TYPE_FP64
+                          - TYPE_STRING
+                          - TYPE_BF16
+                        sourceInput:
+                          type: array
+                          items:
+                            type: string
+                  batchOutput:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        targetName:
+                          type: array
+                          items:
+                            type: string
+                        kind:
+                          type: string
+                          enum:
+                          - BATCH_SCATTER_WITH_INPUT_SHAPE
+                        sourceInput:
+                          type: array
+                          items:
+                            type: string
+                  optimization:
+                    type: object
+                    properties:
+                      graph:
+                        type: object
+                        properties:
+                          level:
+                            type: integer
+                            minimum: -2147483648
+                            maximum: 2147483647
+                      priority:
+                        type: string
+                        enum:
+                        - PRIORITY_DEFAULT
+                        - PRIORITY_MAX
+                        - PRIORITY_MIN
+                      cuda:
+                        type: object
+                        properties:
+                          graphs:
+                            type: boolean
+                          busyWaitEvents:
+                            type: boolean
+                          graphSpec:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                batchSize:
+                                  type: integer
+                                  minimum: -2147483648
+                                  maximum: 2147483647
+                                input:
+                                  type: object
+                                  additionalProperties:
+                                    type: object
+                                    properties:
+                                      dim:
+                                        type: array
+                                        items:
+                                          x-kubernetes-int-or-string: true
+                                          pattern: ^-?[0-9]+$
+                                graphLowerBound:
+                                  type: object
+                                  properties:
+                                    batchSize:
+                                      type: integer
+                                      minimum: -2147483648
+                                      maximum: 2147483647
+                                    input:
+                                      type: object
+                                      additionalProperties:
+                                        type: object
+                                        properties:
+                                          dim:
+                                            type: array
+                                            items:
+                                              x-kubernetes-int-or-string: true
+                                              pattern: ^-?[0-9]+$
+                          outputCopyStream:
+                            type: boolean
+                      executionAccelerators:
+                        type: object
+                        properties:
+                          gpuExecutionAccelerator:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                parameters:
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                          cpuExecutionAccelerator:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                parameters:
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                      inputPinnedMemory:
+                        type: object
+                        properties:
+                          enable:
+                            type: boolean
+                      outputPinnedMemory:
+                        type: object
+                        properties:
+                          enable:
+                            type: boolean
+                      gatherKernelBufferThreshold:
+                        type: integer
+                        minimum: 0
+                        maximum: 4294967295
+                      eagerBatching:
+                        type: boolean
+                  dynamicBatching:
+                    type: object
+                    properties:
+                      preferredBatchSize:
+                        type: array
+                        items:
+                          type: integer
+                          minimum: -2147483648
+                          maximum: 2147483647
+                      maxQueueDelayMicroseconds:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^-?[0-9]+$
+                      preserveOrdering:
+                        type: boolean
+                      priorityLevels:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^-?[0-9]+$
+                      defaultPriorityLevel:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^-?[0-9]+$
+                      defaultQueuePolicy:
+                        type: object
+                        properties:
+                          timeoutAction:
+                            type: string
+                            enum:
+                            - REJECT
+                            - DELAY
+                          defaultTimeoutMicroseconds:
+                            x-kubernetes-int-or-string: true
+                            pattern: ^-?[0-9]+$
+                          allowTimeoutOverride:
+                            type: boolean
+                          maxQueueSize:
+                            type: integer
+                            minimum: 0
+                            maximum: 4294967295
+                      priorityQueuePolicy:
+                        type: object
+                        additionalProperties:
+                          type: object
+                          properties:
+                            timeoutAction:
+                              type: string
+                              enum:
+                              - REJECT
+                              - DELAY
+                            defaultTimeoutMicroseconds:
+                              x-kubernetes-int-or-string: true
+                              pattern: ^-?[0-9]+$
+                            allowTimeoutOverride:
+                              type: boolean
+                            maxQueueSize:
+                              type: integer
+                              minimum: 0
+                              maximum: 4294967295
+                  sequenceBatching:
+                    type: object
+                    properties:
+                      direct:
+                        type: object
+                        properties:
+                          maxQueueDelayMicroseconds:
+                            x-kubernetes-int-or-string: true
+                            pattern: ^-?[0-9]+$
+                          minimumSlotUtilization:
+                            type: number
+                      oldest:
+                        type: object
+                        properties:
+                          maxCandidateSequences:
+                            type: integer
+                            minimum: -2147483648
+                            maximum: 2147483647
+                          preferredBatchSize:
+                            type: array
+                            items:
+                              type: integer
+                              minimum: -2147483648
+                              maximum: 2147483647
+                          maxQueueDelayMicroseconds:
+                            x-kubernetes-int-or-string: true
+                            pattern: ^-?[0-9]+$
+                          preserveOrdering:
+                            type: boolean
+                      maxSequenceIdleMicroseconds:
+                        x-kubernetes-int-or-string: true
+                        pattern: ^-?[0-9]+$
+                      controlInput:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                            control:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  kind:
+                                    type: string
+                                    enum:
+                                    - CONTROL_SEQUENCE_START
+                                    - CONTROL_SEQUENCE_READY
+                                    - CONTROL_SEQUENCE_END
+                                    - CONTROL_SEQUENCE_CORRID
+                                  int32FalseTrue:
+                                    type: array
+                                    items:
+                                      type: integer
+                                      minimum: -2147483648
+                                      maximum: 2147483647
+                                  fp32FalseTrue:
+                                    type: array
+                                    items:
+                                      type: number
+                                  boolFalseTrue:
+                                    type: array
+                                    items:
+                                      type: boolean
+                                  dataType:
+                                    type: string
+                                    enum:
+                                    - TYPE_INVALID
+                                    - TYPE_BOOL
+                                    - TYPE_UINT8
+                                    - TYPE_UINT16
+                                    - TYPE_UINT32
+                                    - TYPE_UINT64
+                                    - TYPE_INT8
+                                    - TYPE_INT16
+                                    - TYPE_INT32
+                                    - TYPE_INT64
+                                    - TYPE_FP16
+                                    - TYPE_FP32
+                                    - TYPE_FP64
+                                    - TYPE_STRING
+                                    - TYPE_BF16
+                      state:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            inputName:
+                              type: string
+                            outputName:
+                              type: string
+                            dataType:
+                              type: string
+                              enum:
+                              - TYPE_INVALID
+                              - TYPE_BOOL
+                              - TYPE_UINT8
+                              - TYPE_UINT16
+                              - TYPE_UINT32
+                              - TYPE_UINT64
+                              - TYPE_INT8
+                              - TYPE_INT16
+                              - TYPE_INT32
+                              - TYPE_INT64
+                              - TYPE_FP16
+                              - TYPE_FP32
+                              - TYPE_FP64
+                              - TYPE_STRING
+                              - TYPE_BF16
+                            dims:
+                              type: array
+                              items:
+                                x-kubernetes-int-or-string: true
+                                pattern: ^-?[0-9]+$
+                            initialState:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  dataType:
+                                    type: string
+                                    enum:
+                                    - TYPE_INVALID
+                                    - TYPE_BOOL
+                                    - TYPE_UINT8
+                                    - TYPE_UINT16
+                                    - TYPE_UINT32
+                                    - TYPE_UINT64
+                                    - TYPE_INT8
+                                    - TYPE_INT16
+                                    - TYPE_INT32
+                                    - TYPE_INT64
+                                    - TYPE_FP16
+                                    - TYPE_FP32
+                                    - TYPE_FP64
+                                    - TYPE_STRING
+                                    - TYPE_BF16
+                                  dims:
+                                    type: array
+                                    items:
+                                      x-kubernetes-int-or-string: true
+                                      pattern: ^-?[0-9]+$
+                                  zeroData:
+                                    type: boolean
+                                  dataFile:
+                                    type: string
+                                  name:
+                                    type: string
+                            useSameBufferForInputOutput:
+                              type: boolean
+                            useGrowableMemory:
+                              type: boolean
+                      iterativeSequence:
+                        type: boolean
+                  ensembleScheduling:
+                    type: object
+                    properties:
+                      step:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            modelName:
+                              type: string
+                            modelVersion:
+                              x-kubernetes-int-or-string: true
+                              pattern: ^-?[0-9]+$
+                            inputMap:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            outputMap:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            modelNamespace:
+                              type: string
+                      maxInflightRequests:
+                        type: integer
+                        minimum: 0
+                        maximum: 4294967295
+                  instanceGroup:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                        kind:
+                          type: string
+                          enum:
+                          - KIND_AUTO
+                          - KIND_GPU
+                          - KIND_CPU
+                          - KIND_MODEL
+                        count:
+                          type: integer
+                          minimum: -2147483648
+                          maximum: 2147483647
+                        rateLimiter:
+                          type: object
+                          properties:
+                            resources:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name:
+                                    type: string
+                                  global:
+                                    type: boolean
+                                  count:
+                                    type: integer
+                                    minimum: 0
+                                    maximum: 4294967295
+                            priority:
+                              type: integer
+                              minimum: 0
+                              maximum: 4294967295
+                        gpus:
+                          type: array
+                          items:
+                            type: integer
+                            minimum: -2147483648
+                            maximum: 2147483647
+                        secondaryDevices:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              kind:
+                                type: string
+                                enum:
+                                - KIND_NVDLA
+                              deviceId:
+                                x-kubernetes-int-or-string: true
+                                pattern: ^-?[0-9]+$
+                        profile:
+                          type: array
+                          items:
+                            type: string
+                        passive:
+                          type: boolean
+                        hostPolicy:
+                          type: string
+                  defaultModelFilename:
+                    type: string
+                  ccModelFilenames:
+                    type: object
+                    additionalProperties:
+                      type: string
+                  metricTags:
+                    type: object
+                    additionalProperties:
+                      type: string
+                  parameters:
+                    type: object
+                    additionalProperties:
+                      type: object
+                      properties:
+                        stringValue:
+                          type: string
+                  modelWarmup:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                        batchSize:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        inputs:
+                          type: object
+                          additionalProperties:
+                            type: object
+                            properties:
+                              dataType:
+                                type: string
+                                enum:
+                                - TYPE_INVALID
+                                - TYPE_BOOL
+                                - TYPE_UINT8
+                                - TYPE_UINT16
+                                - TYPE_UINT32
+                                - TYPE_UINT64
+                                - TYPE_INT8
+                                - TYPE_INT16
+                                - TYPE_INT32
+                                - TYPE_INT64
+                                - TYPE_FP16
+                                - TYPE_FP32
+                                - TYPE_FP64
+                                - TYPE_STRING
+                                - TYPE_BF16
+                              dims:
+                                type: array
+                                items:
+                                  x-kubernetes-int-or-string: true
+                                  pattern: ^-?[0-9]+$
+                              zeroData:
+                                type: boolean
+                              randomData:
+                                type: boolean
+                              inputDataFile:
+                                type: string
+                        count:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                  modelOperations:
+                    type: object
+                    properties:
+                      opLibraryFilename:
+                        type: array
+                        items:
+                          type: string
+                  modelTransactionPolicy:
+                    type: object
+                    properties:
+                      decoupled:
+                        type: boolean
+                  modelRepositoryAgents:
+                    type: object
+                    properties:
+                      agents:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                            parameters:
+                              type: object
+                              additionalProperties:
+                                type: string
+                  responseCache:
+                    type: object
+                    properties:
+                      enable:
+                        type: boolean
+                  modelMetrics:
+                    type: object
+                    properties:
+                      metricControl:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            metricIdentifier:
+                              type: object
+                              properties:
+                                family:
+                                  type: string
+                            histogramOptions:
+                              type: object
+                              properties:
+                                buckets:
+                                  type: array
+                                  items:
+                                    type: number
+                description: Triton's ModelConfig in camelCase, merged over the generated or bundled config.
+              tests:
+                description: Requests with expected answers. A version that fails one is not kept.
+                items:
+                  description: A request and the answer that it must get.
+                  properties:
+                    name:
+                      description: Names the test in messages.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    inputs:
+                      description: The request. Every input needs data.
+                      items:
+                        description: A named tensor.
+                        properties:
+                          name:
+                            description: The tensor's name.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          dataType:
+                            description: Triton's data type, without the TYPE_ prefix. BYTES is another name for
+                              STRING.
+                            enum:
+                            - BOOL
+                            - UINT8
+                            - UINT16
+                            - UINT32
+                            - UINT64
+                            - INT8
+                            - INT16
+                            - INT32
+                            - INT64
+                            - FP16
+                            - FP32
+                            - FP64
+                            - BF16
+                            - STRING
+                            - BYTES
+                            type: string
+                          shape:
+                            description: The whole shape, batch axis included.
+                            items:
+                              minimum: 0
+                              type: integer
+                            maxItems: 32
+                            type: array
+                          data:
+                            items:
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            description: The values, flat, in row-major order.
+                        required:
+                        - name
+                        - dataType
+                        - shape
+                        type: object
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                    outputs:
+                      description: Expected outputs; others are ignored. Without data, only the type and shape are
+                        compared.
+                      items:
+                        description: A named tensor.
+                        properties:
+                          name:
+                            description: The tensor's name.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          dataType:
+                            description: Triton's data type, without the TYPE_ prefix. BYTES is another name for
+                              STRING.
+                            enum:
+                            - BOOL
+                            - UINT8
+                            - UINT16
+                            - UINT32
+                            - UINT64
+                            - INT8
+                            - INT16
+                            - INT32
+                            - INT64
+                            - FP16
+                            - FP32
+                            - FP64
+                            - BF16
+                            - STRING
+                            - BYTES
+                            type: string
+                          shape:
+                            description: The whole shape, batch axis included.
+                            items:
+                              minimum: 0
+                              type: integer
+                            maxItems: 32
+                            type: array
+                          data:
+                            items:
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            description: The values, flat, in row-major order.
+                        required:
+                        - name
+                        - dataType
+                        - shape
+                        type: object
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                    tolerance:
+                      default: 0.0001
+                      description: A floating-point value may differ by this much, or by this fraction of the expected
+                        value if that is more.
+                      minimum: 0
+                      type: number
+                  required:
+                  - name
+                  - inputs
+                  - outputs
+                  type: object
+                maxItems: 64
+                type: array
+              skipChecks:
+                description: 'Checks to leave out: Determinism, Batching (trust the config), Run (never execute
+                  the model in the operator), Config (do not validate it).'
+                items:
+                  enum:
+                  - Determinism
+                  - Batching
+                  - Run
+                  - Config
+                  type: string
+                type: array
+              allowBreakingChanges:
+                default: false
+                description: Allows a signature that existing clients' requests would no longer fit.
+                type: boolean
+              interval:
+                default: 5m
+                description: How often the source and the volume are checked, such as 30s or 1h.
+                maxLength: 32
+                pattern: ^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$
+                type: string
+                x-kubernetes-validations:
+                - message: interval must be at least 1s
+                  rule: duration(self) >= duration('1s')
+              suspend:
+                default: false
+                description: Stops reconciling. Deletion still proceeds.
+                type: boolean
+              deletionPolicy:
+                default: Delete
+                description: Whether deleting the resource removes the model, or leaves its files unowned.
+                enum:
+                - Delete
+                - Retain
+                type: string
+            type: object
+            x-kubernetes-validations:
+            - message: source is required, except for an ensemble defined by config.ensembleScheduling
+              rule: has(self.source) || (has(self.config) && has(self.config.ensembleScheduling))
+            - message: modelName is immutable
+              rule: has(self.modelName) == has(oldSelf.modelName) && (!has(self.modelName) || self.modelName ==
+                oldSelf.modelName)
+            description: The model to serve.
+          status:
+            properties:
+              observedGeneration:
+                default: -1
+                description: The generation that this status is about; -1 before the first pass.
+                type: integer
+              deployed:
+                type: boolean
+                description: Whether the version's folder, its config and every artifact exist on the volume.
+              modelName:
+                type: string
+                description: The name in Triton.
+              format:
+                enum:
+                - torchscript
+                - pytorch
+                - onnx
+                - python
+                - tensorrt
+                - custom
+                - ensemble
+                - other
+                type: string
+                description: The format of the published version.
+              version:
+                type: integer
+                description: The published version, which unversioned requests reach.
+              versions:
+                items:
+                  type: integer
+                type: array
+                description: Every version in the repository.
+              digest:
+                type: string
+                description: Identifies the published version's content.
+              sizeBytes:
+                type: integer
+                description: The size of the published version and the files beside it.
+              signature:
+                properties:
+                  inputs:
+                    description: What a request holds.
+                    items:
+                      properties:
+                        name:
+                          description: The name that clients use.
+                          type: string
+                        dataType:
+                          description: Triton's data type.
+                          type: string
+                        shape:
+                          description: The whole shape; -1 is any size.
+                          items:
+                            type: integer
+                          type: array
+                      required:
+                      - name
+                      - dataType
+                      - shape
+                      type: object
+                    type: array
+                  outputs:
+                    description: What an answer holds.
+                    items:
+                      properties:
+                        name:
+                          description: The name that clients use.
+                          type: string
+                        dataType:
+                          description: Triton's data type.
+                          type: string
+                        shape:
+                          description: The whole shape; -1 is any size.
+                          items:
+                            type: integer
+                          type: array
+                      required:
+                      - name
+                      - dataType
+                      - shape
+                      type: object
+                    type: array
+                  maxBatchSize:
+                    description: The most rows in a request; 0 if Triton does not batch.
+                    type: integer
+                required:
+                - inputs
+                - outputs
+                - maxBatchSize
+                type: object
+                description: The tensors in the published config.
+              notes:
+                items:
+                  type: string
+                type: array
+                description: What inspection concluded, and why.
+              servers:
+                properties:
+                  loaded:
+                    description: Replicas that serve the version.
+                    type: integer
+                  total:
+                    description: Known replicas.
+                    type: integer
+                required:
+                - loaded
+                - total
+                type: object
+                description: How many Triton replicas serve the version. Absent if no Triton is configured.
+              progress:
+                properties:
+                  bytesDone:
+                    description: Bytes in staging.
+                    type: integer
+                  bytesTotal:
+                    description: Bytes in the source.
+                    type: integer
+                required:
+                - bytesDone
+                - bytesTotal
+                type: object
+                description: Present while pulling.
+              lastHandledReconcileAt:
+                type: string
+                description: The last value of the requestedAt annotation that was acted on.
+              conditions:
+                description: The state of the model.
+                items:
+                  properties:
+                    type:
+                      description: Deployed, Loaded, Ready, Reconciling, Stalled or SourceAvailable.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      default: ''
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      default: ''
+                      description: The thing, the cause and the fix.
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The generation that this condition is about.
+                    lastTransitionTime:
+                      type: string
+                      description: When its status last changed.
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+            description: What is on the volume and in Triton.
+            default:
+              observedGeneration: -1

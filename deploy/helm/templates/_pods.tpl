@@ -1,0 +1,111 @@
+{{/* What every pod has. Takes (list $ values), the values being the pod's own section. */}}
+{{- define "operator.pod" -}}
+{{- $ := first . -}}
+{{- $own := last . -}}
+{{- $affinity := deepCopy $own.affinity -}}
+{{- $nodeSelector := $own.nodeSelector -}}
+{{- $tolerations := $own.tolerations -}}
+{{- if eq $.Values.volume.accessMode "ReadWriteOnce" -}}
+  {{- /* The affinity is mutual: a restarted operator must come back to the node where Triton holds the volume. */ -}}
+  {{- $release := dict "matchLabels" (include "operator.releaseLabels" $ | fromYaml) -}}
+  {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $release -}}
+  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+  {{- $terms := append (dig "podAffinity" $required list $affinity) $together -}}
+  {{- $affinity = mergeOverwrite $affinity (dict "podAffinity" (dict $required $terms)) -}}
+  {{- if $.Values.triton.enabled -}}
+    {{- /* Whichever pod is scheduled first picks the node, so each must pick one that suits Triton. */ -}}
+    {{- $nodeSelector = merge dict $nodeSelector $.Values.triton.nodeSelector -}}
+    {{- $tolerations = concat $tolerations $.Values.triton.tolerations | uniq -}}
+  {{- end -}}
+{{- end -}}
+{{- /* Service links would add variables such as TRITON_OPERATOR_HEALTH_PORT=tcp://..., which read as flags. */ -}}
+enableServiceLinks: false
+securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
+{{- $optional := dict "affinity" $affinity "nodeSelector" $nodeSelector "tolerations" $tolerations "runtimeClassName" $own.runtimeClassName "priorityClassName" $.Values.priorityClassName "imagePullSecrets" $.Values.imagePullSecrets }}
+{{- range $field, $value := $optional }}
+{{- if $value }}
+{{ toYaml (dict $field $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "operator.volumes" -}}
+- name: models
+  persistentVolumeClaim:
+    claimName: {{ include "operator.claim" . | quote }}
+- name: tmp
+  emptyDir: {}
+{{- end }}
+
+{{- define "operator.mounts" -}}
+- {name: models, mountPath: /models}
+- {name: tmp, mountPath: /tmp}
+{{- end }}
+
+{{- define "operator.args" -}}
+{{- $flags := dict
+  "volume" "/models"
+  "repository-subpath" .Values.volume.repositorySubpath
+  "namespace" (include "operator.namespaces" . | splitList " ")
+  "triton-service" (include "operator.tritonService" .)
+  "load-timeout" .Values.triton.loadTimeout
+  "health-port" .Values.health.port
+  "log-format" .Values.log.format
+  "log-level" .Values.log.level
+  "sandbox" (include "operator.sandbox" .)
+  "s3-endpoint" .Values.s3.endpoint
+  "s3-region" .Values.s3.region
+  "s3-secret-dir" (and .Values.s3.secretName "/etc/triton-operator/s3")
+  "s3-ca-file" (and .Values.s3.ca.configMapName "/etc/triton-operator/ca/ca.crt")
+  "allowed-endpoint" .Values.tenants.allowedEndpoints
+  "allowed-bucket" .Values.tenants.allowedBuckets
+  "executor" .Values.executor
+-}}
+{{- if eq .Values.executor "job" }}
+{{- $_ := set $flags "job-template" "/etc/triton-operator/job/job.yaml" }}
+{{- $_ := set $flags "max-jobs" .Values.job.maxConcurrent }}
+{{- end }}
+{{- /* Helm reads numbers as floats, and would print large ones with an exponent. */}}
+{{- range $name, $limit := .Values.limits }}
+{{- $_ := set $flags (kebabcase $name) (int64 $limit) }}
+{{- end -}}
+- run
+{{- range $flag, $values := $flags }}
+{{- range kindIs "slice" $values | ternary $values (list $values) | compact }}
+- {{ printf "--%s=%v" $flag . | quote }}
+{{- end }}
+{{- end }}
+- --{{ if not .Values.tenants.sharedIdentity }}no-{{ end }}shared-identity
+{{- range .Values.extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* The operator fills in the name, the command and the credentials. */}}
+{{- define "operator.job" -}}
+apiVersion: batch/v1
+kind: Job
+metadata: {{- include "operator.metadata" (list . "prepare" "-prepare") | nindent 2 }}
+spec:
+  activeDeadlineSeconds: {{ int64 .Values.job.activeDeadlineSeconds }}
+  template:
+    metadata:
+      labels: {{- merge (include "operator.selector" (list . "prepare") | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+    spec:
+      {{- include "operator.pod" (list . .Values.job) | nindent 6 }}
+      restartPolicy: Never
+      {{- /* For the cloud role that the account may stand for. The pod gets no API token. */}}
+      serviceAccountName: {{ include "operator.serviceAccount" . | quote }}
+      automountServiceAccountToken: false
+      containers:
+        - name: prepare
+          image: {{ .Values.job.image | default (include "operator.image" .) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- with .Values.extraEnv }}
+          env: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          resources: {{- toYaml .Values.job.resources | nindent 12 }}
+          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
+          volumeMounts: {{- include "operator.mounts" . | nindent 12 }}
+      volumes: {{- include "operator.volumes" . | nindent 8 }}
+{{- end }}

@@ -1,0 +1,50 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $policy := .Values.networkPolicy }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "operator.metadata" (list . "operator" "") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "operator.releaseLabels" . | nindent 6 }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [operator, prepare]}
+  policyTypes: [Ingress{{ if $policy.egress }}, Egress{{ end }}]
+  {{- with $policy.metricsFrom }}
+  ingress:
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{port: metrics}]
+  {{- end }}
+  {{- with $policy.egress }}
+  egress:
+    {{- toYaml . | nindent 4 }}
+    {{- if $.Values.triton.enabled }}
+    - to:
+        - podSelector:
+            matchLabels: {{- include "operator.selector" (list $ "triton") | nindent 14 }}
+      ports: [{port: http}]
+    {{- end }}
+  {{- end }}
+{{- if .Values.triton.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "operator.selector" (list . "triton") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "operator.selector" (list . "operator") | nindent 14 }}
+      ports: [{port: http}]
+    {{- with $policy.tritonFrom }}
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{port: http}, {port: grpc}]
+    {{- end }}
+    {{- with $policy.metricsFrom }}
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{port: metrics}]
+    {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,99 @@
+{{- $jobs := eq .Values.executor "job" }}
+{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- if $jobs }}
+{{- $_ := set $annotations "checksum/job-template" (include "operator.job" . | sha256sum) }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "operator.metadata" (list . "operator" "") | nindent 2 }}
+spec:
+  # One writer: a second operator would only wait for the volume's lock.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "operator.selector" (list . "operator") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "operator.selector" (list . "operator") | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      {{- with $annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "operator.pod" (list . .Values) | nindent 6 }}
+      serviceAccountName: {{ include "operator.serviceAccount" . | quote }}
+      containers:
+        - name: operator
+          image: {{ include "operator.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [triton-operator]
+          args: {{- include "operator.args" . | nindent 12 }}
+          env:
+            - name: TRITON_OPERATOR_HEALTH_HOST
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.health.port }}}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
+          volumeMounts:
+            {{- include "operator.mounts" . | nindent 12 }}
+            {{- if .Values.s3.secretName }}
+            - {name: s3, mountPath: /etc/triton-operator/s3, readOnly: true}
+            {{- end }}
+            {{- if .Values.s3.ca.configMapName }}
+            - {name: ca, mountPath: /etc/triton-operator/ca, readOnly: true}
+            {{- end }}
+            {{- if $jobs }}
+            - {name: job, mountPath: /etc/triton-operator/job, readOnly: true}
+            {{- end }}
+      volumes:
+        {{- include "operator.volumes" . | nindent 8 }}
+        {{- with .Values.s3.secretName }}
+        - name: s3
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
+        {{- with .Values.s3.ca.configMapName }}
+        - name: ca
+          configMap:
+            name: {{ quote . }}
+            items:
+              - {key: {{ quote $.Values.s3.ca.key }}, path: ca.crt}
+        {{- end }}
+        {{- if $jobs }}
+        - name: job
+          configMap:
+            name: {{ include "operator.name" . }}-job
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "operator.metadata" (list . "operator" "-metrics") | nindent 2 }}
+spec:
+  selector: {{- include "operator.selector" (list . "operator") | nindent 4 }}
+  ports:
+    - {name: metrics, port: 8080, targetPort: metrics}
+{{- if $jobs }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "operator.metadata" (list . "operator" "-job") | nindent 2 }}
+data:
+  job.yaml: | {{- include "operator.job" . | nindent 4 }}
+{{- end }}

@@ -1,0 +1,102 @@
+{{- if .Values.triton.enabled }}
+{{- $triton := .Values.triton }}
+{{- $repository := print "/models/" .Values.volume.repositorySubpath }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+spec:
+  {{- if not (kindIs "invalid" $triton.replicas) }}
+  replicas: {{ $triton.replicas }}
+  {{- end }}
+  strategy: {{- toYaml $triton.strategy | nindent 4 }}
+  selector:
+    matchLabels: {{- include "operator.selector" (list . "triton") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "operator.selector" (list . "triton") | nindent 8 }}
+      {{- with $triton.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "operator.pod" (list . $triton) | nindent 6 }}
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 45
+      initContainers:
+        # Triton may start before the operator, and needs its repository to exist.
+        # This runs as the operator's user, who must own the folder.
+        - name: repository
+          image: {{ quote $triton.image }}
+          command: [mkdir, -p, {{ quote $repository }}]
+          resources: {{- toYaml $triton.resources | nindent 12 }}
+          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+      containers:
+        - name: triton
+          image: {{ quote $triton.image }}
+          args:
+            - tritonserver
+            - {{ print "--model-repository=" $repository | quote }}
+            # The operator loads each change; a new replica loads whatever is there.
+            - --model-control-mode=explicit
+            - --load-model=*
+            # One broken model must neither stop the server nor take it out of the Service.
+            - --exit-on-error=false
+            - --strict-readiness=false
+            {{- range $triton.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: HOME, value: /tmp}
+            {{- with $triton.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
+            - {name: metrics, containerPort: 8002}
+          startupProbe:
+            httpGet: {path: /v2/health/live, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: {{ div $triton.startupSeconds 5 }}
+          livenessProbe:
+            httpGet: {path: /v2/health/live, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /v2/health/ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          lifecycle:
+            # Triton refuses new requests from SIGTERM on, so let the Service drop this pod first.
+            preStop:
+              exec: {command: [sleep, "10"]}
+          resources: {{- toYaml $triton.resources | nindent 12 }}
+          {{- $user := dict }}
+          {{- with $triton.runAsUser }}{{ $user = dict "runAsUser" . }}{{ end }}
+          securityContext: {{- merge $user .Values.securityContext | toYaml | nindent 12 }}
+          volumeMounts:
+            - {name: models, mountPath: /models, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        {{- include "operator.volumes" . | nindent 8 }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote $triton.sharedMemory }}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+  {{- with $triton.service.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $triton.service.type }}
+  selector: {{- include "operator.selector" (list . "triton") | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc}
+    - {name: metrics, port: 8002, targetPort: metrics}
+{{- end }}

@@ -1,0 +1,158 @@
+fullnameOverride: ""
+
+image:
+  # No image is published: build and push one with `make image`, and name it here.
+  repository: triton-model-operator
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+crd:
+  # Upgraded with the chart and kept on uninstall. One release in a cluster may install it.
+  install: true
+
+# Whose TritonModels to serve. By default, those in the release's namespace.
+watch:
+  namespaces: []
+  allNamespaces: false
+
+rbac:
+  create: true
+  # Lets holders of the built-in view, edit and admin roles use TritonModels.
+  aggregateRoles: true
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {} # for example, eks.amazonaws.com/role-arn
+
+volume:
+  # A claim of your own. Set accessMode to match it.
+  existingClaim: ""
+  # ReadWriteOnce keeps the operator, its Jobs and the chart's Triton on one node.
+  accessMode: ReadWriteOnce
+  size: 20Gi
+  storageClass: null # the cluster's default
+  # The folder in the volume that Triton uses as its --model-repository.
+  repositorySubpath: repository
+
+# Defaults for resources that name no endpoint, region or Secret.
+s3:
+  endpoint: ""
+  region: ""
+  secretName: "" # in the release's namespace
+  ca:
+    configMapName: ""
+    key: ca.crt
+
+# What those who can create a TritonModel may ask for.
+tenants:
+  # Whether a resource without a secretRef may use s3.secretName or the service account's role.
+  sharedIdentity: true
+  allowedEndpoints: [] # empty allows all
+  allowedBuckets: [] # empty allows all
+
+# Confinement of a model's code during inspection: auto, required or "off".
+# Watching more than one namespace makes it required.
+sandbox: auto
+
+# What one model may cost. Unset, the operator's defaults hold: see `triton-operator run --help`.
+limits: {}
+#  maxFiles:
+#  maxUnpackedBytes:
+#  maxConfigBytes:
+#  maxTensorElements:
+#  maxInspectionSeconds:
+#  maxInspectionMemoryBytes:
+
+log:
+  format: json # or text
+  level: info
+
+health:
+  port: 8080 # /healthz, /readyz and /metrics
+
+# The operator's pod. docs/install.md gives the measurement behind these.
+resources:
+  requests: {cpu: 100m, memory: 1Gi}
+  limits: {memory: 4Gi}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+extraArgs: []
+extraEnv: []
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  # Otherwise every pod start changes every file's ctime, and Triton reloads every model.
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# Where models are downloaded and inspected: local (the operator's pod) or job (a Job each).
+executor: local
+job:
+  maxConcurrent: 4
+  image: "" # the operator's; any other must have the same version of triton-operator
+  activeDeadlineSeconds: 7200
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+
+triton:
+  # Runs a Triton on the volume, wired to the operator.
+  enabled: false
+  # Or the Service of your own Triton, as NAME or NAMESPACE/NAME.
+  # With neither, models are put on the volume and nothing checks that they load.
+  existingService: ""
+  loadTimeout: 10m
+
+  # The rest applies to the chart's own Triton.
+  image: nvcr.io/nvidia/tritonserver:24.10-py3
+  replicas: 1
+  strategy: {type: RollingUpdate}
+  runAsUser: 1000
+  resources: {} # for a GPU, limits: {nvidia.com/gpu: 1}
+  sharedMemory: 1Gi # /dev/shm, which Python models use
+  startupSeconds: 1800 # Triton listens only after it has loaded every model
+  extraArgs: []
+  extraEnv: []
+  # With ReadWriteOnce, the operator and its Jobs follow this nodeSelector and these tolerations.
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+  podAnnotations: {}
+  service:
+    type: ClusterIP
+    annotations: {}
+
+networkPolicy:
+  enabled: false
+  # Lists of NetworkPolicy peers. An empty one admits nobody.
+  metricsFrom: [{namespaceSelector: {}}]
+  tritonFrom: [{podSelector: {}}]
+  # Egress rules for the operator and its Jobs: DNS, the API server, S3. Empty leaves egress open.
+  egress: []
+
+# These two need the Prometheus Operator's CRDs.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}

@@ -1,0 +1,90 @@
+"""Works out, as a kubelet would, what a pod's container runs: its command, environment and mounts."""
+
+import base64
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dev.cluster import Cluster
+from dev.process import HOST
+
+Manifest = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    env: dict[str, str]
+    mounts: dict[str, Path]  # path in the container -> folder here
+
+    def on_host(self) -> "Launch":
+        """For a plain process: every mount path in the command and environment becomes its folder."""
+        paths = "|".join(re.escape(path) for path in sorted(self.mounts, key=len, reverse=True))
+        mounted = re.compile(rf"(?:^|(?<==))({paths})(?=/|$)")
+
+        def rewrite(text: str) -> str:
+            return mounted.sub(lambda match: str(self.mounts[match[1]]), text)
+
+        env = {name: rewrite(value) for name, value in self.env.items()}
+        return Launch([rewrite(word) for word in self.command], env, {})
+
+
+@dataclass(frozen=True)
+class Pod:
+    """A pod's spec, whose volumes go in `folder`, and whose claim, if it has one, is `claim`."""
+
+    cluster: Cluster
+    namespace: str
+    spec: Manifest
+    folder: Path
+    claim: Path
+
+    def launch(self, container: Manifest) -> Launch:
+        volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
+        return Launch(
+            command=container.get("command", []) + container.get("args", []),
+            env={variable["name"]: _value(variable) for variable in container.get("env", ())},
+            mounts={
+                mount["mountPath"]: self._provide(volumes[mount["name"]])
+                for mount in container["volumeMounts"]
+            },
+        )
+
+    def token(self) -> str:
+        account = self.spec["serviceAccountName"]
+        return self.cluster.kubectl("create", "token", account, "-n", self.namespace).stdout.strip()
+
+    def _provide(self, volume: Manifest) -> Path:
+        files: dict[str, bytes] = {}
+        match volume:
+            case {"persistentVolumeClaim": {"claimName": name}}:
+                self.cluster.get("persistentvolumeclaim", name, "-n", self.namespace)  # it must exist
+                self.claim.mkdir(parents=True, exist_ok=True)
+                return self.claim
+            case {"secret": {"secretName": name} as source}:
+                data = self.cluster.get("secret", name, "-n", self.namespace)["data"]
+                files = _select({key: base64.b64decode(value) for key, value in data.items()}, source)
+            case {"configMap": {"name": name} as source}:
+                data = self.cluster.get("configmap", name, "-n", self.namespace)["data"]
+                files = _select({key: value.encode() for key, value in data.items()}, source)
+            case _ if "emptyDir" not in volume:
+                raise NotImplementedError(f"cannot provide the volume {volume}")
+        folder: Path = self.folder / volume["name"]
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return folder
+
+
+def _select(files: dict[str, bytes], source: Manifest) -> dict[str, bytes]:
+    return {item["path"]: files[item["key"]] for item in source["items"]} if "items" in source else files
+
+
+def _value(variable: Manifest) -> str:
+    match variable:
+        case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
+            return HOST
+        case {"valueFrom": source}:
+            raise NotImplementedError(f"cannot resolve {source}")
+    return str(variable.get("value", ""))
