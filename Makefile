@@ -35,7 +35,9 @@ image: ## Build IMAGE. TORCH_INDEX_URL is the index of PyTorch's CPU builds.
 image-check: $(VENV) ## Build the image and serve a model with it. Needs root, buildah and debootstrap.
 	$(BIN)/python -m dev.image_check $(ARGS)
 
+# pip compiles on one core, so compile afterwards on all. torch ships a few files that only newer Pythons parse.
 $(VENV): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile -e '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 -x '/site-packages/(.*/tests?|transformers/models)/' .venv/lib || true
 	touch $@

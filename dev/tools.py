@@ -134,7 +134,7 @@ def _install_triton_python(folder: Path, pins: tuple[str, ...]) -> None:
 
 
 def _pip_install(target: Path, *requirements: str) -> None:
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
     subprocess.run([*pip, "--target", str(target), *requirements], check=True)
 
 

@@ -49,21 +49,19 @@ s3:
 tenants:
   # Whether a resource without a secretRef may use s3.secretName or the service account's role.
   sharedIdentity: true
-  allowedEndpoints: [] # empty allows all
-  allowedBuckets: [] # empty allows all
+  # Globs. An empty list allows everything.
+  allowedEndpoints: []
+  allowedBuckets: []
 
 # Confinement of a model's code during inspection: auto, required or "off".
 # Watching more than one namespace makes it required.
 sandbox: auto
 
 # What one model may cost. Unset, the operator's defaults hold: see `triton-operator run --help`.
-limits: {}
-#  maxFiles:
-#  maxUnpackedBytes:
-#  maxConfigBytes:
-#  maxTensorElements:
-#  maxInspectionSeconds:
-#  maxInspectionMemoryBytes:
+limits:
+  # 3 GiB. The operator inspects two models at once, and a Job one: raise the memory limits along with this.
+  maxInspectionMemoryBytes: 3221225472
+  # Also maxFiles, maxUnpackedBytes, maxConfigBytes, maxTensorElements and maxInspectionSeconds.
 
 log:
   format: json # or text
@@ -75,7 +73,7 @@ health:
 # The operator's pod. docs/install.md gives the measurement behind these.
 resources:
   requests: {cpu: 100m, memory: 1Gi}
-  limits: {memory: 4Gi}
+  limits: {memory: 7Gi}
 nodeSelector: {}
 tolerations: []
 affinity: {}
