@@ -88,8 +88,8 @@ def resolve_access(source: Source, secret: Secret | None, policy: AccessPolicy) 
         _require_lendable(theirs, ours, policy, foreign_endpoint=None if at_home else endpoint)
     keys = ours if borrowed else theirs
     role = theirs if theirs.role_arn else keys
-    # Addressing changes the host that is asked, so the owner of the keys decides it.
-    addressing = theirs if theirs.virtual_hosts is not None and not borrowed else ours if at_home else theirs
+    # Addressing changes the host that is asked, so a borrower has no say in it.
+    addressing = ours if at_home and (borrowed or theirs.virtual_hosts is None) else theirs
     return Access(
         endpoint=endpoint,
         region=_region((source.region or "").strip() or theirs.region or ours.region),

@@ -84,6 +84,7 @@ def unpack(
                 if _is_torch_file(zipped):
                     return None
                 evident = True
+                _require_whole_index(zipped, file)
                 return _extract(plan(_zip_members(zipped), source, limits), _zip_opener(zipped), root, cancel)
             # Checkpoints are often named .pth.tar.
             if magic.startswith(_PICKLE):
@@ -111,6 +112,14 @@ def _is_torch_file(zipped: zipfile.ZipFile) -> bool:
     names = zipped.namelist()
     versioned = any(re.fullmatch(r"[^/]+/(\.data/)?version", name) for name in names)
     return versioned and any(map(_TORCH_RECORDS.fullmatch, names))
+
+
+def _require_whole_index(zipped: zipfile.ZipFile, file: IO[bytes]) -> None:
+    """After a damaged length in the index, zipfile leaves members out without a word."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - MIB))
+    (count,) = struct.unpack_from("<6xH", file.read().rpartition(_ZIP[1])[2])
+    if count not in (len(zipped.infolist()) & 0xFFFF, 0xFFFF):
+        raise ValueError("its index is damaged")
 
 
 def _decode(name: bytes) -> str:

@@ -60,18 +60,16 @@ class Settings:
 
 
 def read_secret(secret: Secret, key: str | None = None) -> Settings:
-    origin = f"Secret {secret.name}"
+    origin = f"Secret {secret.name}" if key is None else f"Entry {key} of Secret {secret.name}"
     annotations = {name: value for name, value in secret.annotations.items() if name.startswith(_KSERVE)}
-    if key is not None:
-        return parse_settings({**_entry(secret, key), **annotations}, f"Entry {key} of {origin}")
-    values = {**secret.data, **annotations}
-    if any(name in values for names in _NAMES.values() for name in names):
+    values = {**(secret.data if key is None else _entry(secret, key)), **annotations}
+    if any(_clean(values.get(name, "")) for names in _NAMES.values() for name in names):
         return parse_settings(values, origin)
     entries = [name for name, value in secret.data.items() if _clean(value).startswith("{")]
-    if len(entries) == 1 or "default" in entries:
+    if key is None and (len(entries) == 1 or "default" in entries):
         return read_secret(secret, "default" if "default" in entries else entries[0])
     raise _unusable(
-        f"{origin} has no S3 settings among its keys ({', '.join(sorted(secret.data)) or 'none'}). Add "
+        f"{origin} has no S3 settings among its keys ({', '.join(sorted(values)) or 'none'}). Set "
         "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pick a JSON entry with source.secretRef.key."
     )
 
@@ -83,7 +81,7 @@ def read_mounted(folder: Path) -> Settings:
     except OSError as error:
         raise _unusable(f"Cannot read {folder}: {error.strerror}. Check --s3-secret-dir.") from None
     # An optional Secret that does not exist is mounted as an empty folder.
-    return read_secret(Secret(str(folder), data)) if data else Settings()
+    return read_secret(Secret(str(folder), data)) if any(data.values()) else Settings()
 
 
 def parse_settings(values: Mapping[str, str], origin: str) -> Settings:

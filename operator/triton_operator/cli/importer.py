@@ -1,0 +1,115 @@
+"""`import`: manifests for the models of an existing repository."""
+
+import hashlib
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+_RESOURCE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+# Triton's own way to name an endpoint: s3://https://HOST:PORT/BUCKET/PREFIX.
+_TRITON_URI = re.compile(r"s3://(?P<scheme>https?://)?(?P<host>[^/]+:\d+)/(?P<rest>.*)", re.DOTALL)
+
+
+def import_repository(
+    uri: Annotated[str, typer.Argument(metavar="s3://BUCKET/PREFIX", help="The model repository.")],
+    endpoint: Annotated[
+        str | None,
+        typer.Option(
+            "--endpoint", "--s3-endpoint", help="The S3 endpoint to read, and to put in the manifests."
+        ),
+    ] = None,
+    region: Annotated[
+        str | None, typer.Option("--region", "--s3-region", help="The bucket's region, likewise.")
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The namespace to put in the manifests.")
+    ] = None,
+    secret: Annotated[str | None, typer.Option(help="The Secret's name to put in the manifests.")] = None,
+) -> None:
+    """Print a manifest for each model of a Triton repository in S3, read with the AWS_* credentials."""
+    from pydantic import ValidationError
+
+    from triton_operator.api.resource import API_VERSION, KIND
+    from triton_operator.api.spec import MAX_MODEL_NAME, MODEL_NAME_PATTERN, SecretRef, Source
+    from triton_operator.errors import ModelError
+    from triton_operator.limits import Limits
+    from triton_operator.sources.access import AccessPolicy, resolve_access
+    from triton_operator.sources.discovery import find_models
+
+    if triton := _TRITON_URI.fullmatch(uri):
+        uri, endpoint = (
+            f"s3://{triton['rest']}",
+            endpoint or f"{triton['scheme'] or 'http://'}{triton['host']}",
+        )
+    if namespace is not None and not _NAMESPACE.fullmatch(namespace):
+        _fail(
+            f"--namespace {namespace!r} is not a Kubernetes name. Use lower-case letters, digits and dashes."
+        )
+    try:
+        reference = None if secret is None else SecretRef(name=secret)
+    except ValidationError:
+        _fail(f"--secret {secret!r} is not a Kubernetes name. Use lower-case letters, digits and dashes.")
+    try:
+        source = Source(uri=uri, endpoint=endpoint, region=region)
+        models, others = find_models(
+            source, resolve_access(source, None, AccessPolicy(trust_endpoints=True)), Limits()
+        )
+    except ValidationError:
+        _fail("Write the repository as s3://BUCKET/PREFIX, and the region like eu-west-1.")
+    except ModelError as error:
+        _fail(error.message)
+
+    usable = [
+        name for name in models if re.fullmatch(MODEL_NAME_PATTERN, name) and len(name) <= MAX_MODEL_NAME
+    ]
+    for model, name in resource_names(usable).items():
+        own = source.model_copy(update={"uri": models[model], "secret_ref": reference})
+        manifest = {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "metadata": {"name": name} | ({"namespace": namespace} if namespace else {}),
+            "spec": ({} if name == model else {"modelName": model})
+            | {"source": own.model_dump(by_alias=True, exclude_defaults=True)},
+        }
+        typer.echo(_as_yaml(manifest), nl=False)
+    for folder in others:
+        typer.echo(f"Skipped {folder!r}: it has neither a config.pbtxt nor a numbered version.", err=True)
+    if endpoint and not secret:
+        typer.echo(f"The operator needs --secret for {endpoint}, unless that is its own endpoint.", err=True)
+    if unusable := sorted(models.keys() - set(usable)):
+        _fail(
+            f"Left out {', '.join(map(repr, unusable))}: a model's name has up to {MAX_MODEL_NAME} "
+            "letters, digits, dots, dashes and underscores. Write a manifest with another name for each."
+        )
+
+
+def resource_names(models: Collection[str]) -> dict[str, str]:
+    """A valid and distinct name for each model, its own where that will do."""
+    names = {model: model for model in models if _RESOURCE_NAME.fullmatch(model)}
+    taken = set(names)
+    for model in sorted(set(models) - taken):
+        name = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-") or "model"
+        if name in taken:
+            name += f"-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
+        names[model] = name
+        taken.add(name)
+    return dict(sorted(names.items()))
+
+
+def _as_yaml(manifest: dict[str, Any]) -> str:
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    # Unlike PyYAML, kubectl reads y and n as booleans and 1e3 as a number, so those need quotes too.
+    Dumper.add_implicit_resolver("!not-text", re.compile(r"[ynYN]\Z|[0-9]"), list("ynYN0123456789"))
+    return yaml.dump(manifest, Dumper=Dumper, sort_keys=False, explicit_start=True, width=4096)
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(1)
