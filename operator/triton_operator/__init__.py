@@ -1,1 +1,26 @@
 """Gets models from S3 into NVIDIA Triton."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from triton_operator.errors import ModelError
+    from triton_operator.managers.base import TritonModelStorageManager
+    from triton_operator.managers.storage_info import ModelStorageInfo
+    from triton_operator.managers.torchscript import TorchScriptStorageManager
+
+__all__ = ["ModelError", "ModelStorageInfo", "TorchScriptStorageManager", "TritonModelStorageManager"]
+
+# Every command imports this package, so the library is loaded only when it is asked for.
+_MODULES = {
+    "ModelError": "errors",
+    "ModelStorageInfo": "managers.storage_info",
+    "TorchScriptStorageManager": "managers.torchscript",
+    "TritonModelStorageManager": "managers.base",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

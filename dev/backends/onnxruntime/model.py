@@ -1,0 +1,111 @@
+"""Stands in for NVIDIA's ONNX Runtime backend, which Triton's wheel lacks.
+
+Like the real one, it completes a config from the file, turns batching on wherever every first axis is
+dynamic, and refuses a config whose names, types or shapes differ from the file's.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import triton_python_backend_utils as pb_utils
+
+DEFAULT_MAX_BATCH_SIZE = 4
+RENAMED_TYPES = {"float": "FP32", "float16": "FP16", "double": "FP64"}
+
+
+def open_session(config):
+    path = Path(pb_utils.get_model_dir(), config.get("default_model_filename") or "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path / "model.onnx" if path.is_dir() else path, options)
+
+
+def type_of(node):
+    name = node.type.removeprefix("tensor(").removesuffix(")")
+    return f"TYPE_{RENAMED_TYPES.get(name, name.upper())}"
+
+
+def shape_of(node):
+    return [size if isinstance(size, int) else -1 for size in node.shape]
+
+
+def check(tensor, nodes, batched, is_output):
+    node = next((node for node in nodes if node.name == tensor["name"]), None)
+    if node is None or type_of(node) != tensor["data_type"]:
+        raise ValueError(f"the model has no {tensor['data_type']} tensor {tensor['name']}")
+    dims = tensor["reshape"].get("shape", []) if "reshape" in tensor else tensor["dims"]
+    stated, actual = [-1] * batched + [int(size) for size in dims], shape_of(node)
+    if is_output:
+        fits = stated == (actual or [1])
+    else:
+        fits = len(stated) == len(actual) and all(a in (-1, s) for s, a in zip(stated, actual, strict=True))
+    if not fits:
+        raise ValueError(f"{node.name}: the model has shape {actual}, the configuration {stated}")
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(completion):
+        config = completion.as_dict()
+        size = config["max_batch_size"]
+        if not (config["input"] and config["output"]):
+            session = open_session(config)
+            inputs, outputs = session.get_inputs(), session.get_outputs()
+            if not size and all(shape_of(node)[:1] == [-1] for node in inputs + outputs):
+                size = DEFAULT_MAX_BATCH_SIZE
+                completion.set_max_batch_size(size)
+            for key, nodes, add in (
+                ("input", inputs, completion.add_input),
+                ("output", outputs, completion.add_output),
+            ):
+                for node in () if config[key] else nodes:
+                    add(
+                        {
+                            "name": node.name,
+                            "data_type": type_of(node),
+                            "dims": shape_of(node)[size > 0 :] or [1],
+                        }
+                    )
+        if size > 1 and "sequence_batching" not in config and "dynamic_batching" not in config:
+            completion.set_dynamic_batching()
+        return completion
+
+    def initialize(self, args):
+        config = json.loads(args["model_config"])
+        self.session = open_session(config)
+        self.batched = config["max_batch_size"] > 0
+        self.inputs = [tensor["name"] for tensor in config["input"]]
+        self.outputs = [tensor["name"] for tensor in config["output"]]
+        if len(self.inputs) != len(self.session.get_inputs()):
+            raise ValueError("the configuration does not list every input of the model")
+        for tensor in config["input"]:
+            check(tensor, self.session.get_inputs(), self.batched, is_output=False)
+        for tensor in config["output"]:
+            check(tensor, self.session.get_outputs(), self.batched, is_output=True)
+
+    def execute(self, requests):
+        try:
+            return self.answer(requests)
+        except Exception as error:
+            failure = f"onnx runtime error: {error}"
+            return [pb_utils.InferenceResponse(error=pb_utils.TritonError(failure)) for _ in requests]
+
+    def answer(self, requests):
+        columns = {
+            name: [pb_utils.get_input_tensor_by_name(request, name).as_numpy() for request in requests]
+            for name in self.inputs
+        }
+        feed = {name: np.concatenate(column) for name, column in columns.items()}
+        for name, array in feed.items():
+            if array.dtype == object:
+                feed[name] = np.vectorize(bytes.decode, otypes=[object])(array)
+        results = self.session.run(self.outputs, feed)
+        responses, start = [], 0
+        for rows in map(len, columns[self.inputs[0]]):
+            parts = [array[start : start + rows] if self.batched else array for array in results]
+            tensors = map(pb_utils.Tensor, self.outputs, map(np.ascontiguousarray, parts))
+            responses.append(pb_utils.InferenceResponse(list(tensors)))
+            start += rows
+        return responses

@@ -1,0 +1,105 @@
+"""Inspects a plain nn.Module, such as the one that a model.py and its state dict make."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection.arguments import ask_for_examples, name_examples
+from triton_operator.inspection.failures import SKIP_RUN, cause, failed
+from triton_operator.inspection.findings import Example, Findings, Naming
+from triton_operator.inspection.probes import probe
+from triton_operator.inspection.samples import sample
+from triton_operator.inspection.subject import Run, Subject, attempt, find_start
+from triton_operator.inspection.tensors import Caller, best_device, require_supported
+
+
+def load(path: Path) -> torch.nn.Module:
+    """As Triton's runtime does: the first Module class by name, imported ones included."""
+    spec = importlib.util.spec_from_file_location("model", path)
+    assert spec is not None
+    assert spec.loader is not None
+    source = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(source)
+    except Exception as error:
+        raise failed(
+            f"{path.name} cannot be imported here: {cause(error)}. Correct it. {SKIP_RUN}"
+        ) from error
+    values = [getattr(source, name) for name in dir(source)]
+    classes = [value for value in values if isinstance(value, type) and issubclass(value, torch.nn.Module)]
+    if not classes:
+        raise StallingError(Reason.INVALID_ARTIFACT, f"{path.name} has no subclass of nn.Module. Define one.")
+    weights = path.with_suffix(".pt")
+    try:
+        module = classes[0]()
+        module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+    except Exception as error:
+        raise StallingError(
+            Reason.INVALID_ARTIFACT,
+            f"Triton builds the first Module class by name in {path.name}, {classes[0].__name__}, with "
+            f"no arguments, and loads the state dict {weights.name} into it. That fails: {cause(error)}. "
+            "Make the model's class come first, imported classes included, and upload its state dict.",
+        ) from error
+    return module.to(best_device()).eval()
+
+
+def device_of(module: torch.nn.Module) -> torch.device:
+    return next((tensor.device for tensor in module.state_dict().values()), torch.device("cpu"))
+
+
+def argument_names(module: torch.nn.Module, count: int) -> list[str]:
+    """With made-up names for as many as `count` in a *args."""
+    if isinstance(module, torch.jit.ScriptModule):
+        forward: Any = module.forward
+        return [argument.name for argument in forward.schema.arguments[1:]]
+    names: list[str] = []
+    for parameter in signature(module.forward).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}_{index}" for index in range(max(count - len(names), 1))]
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            names.append(parameter.name)
+    return names
+
+
+def runner(module: torch.nn.Module, findings: Findings) -> Run:
+    return Caller(module, best_device())
+
+
+def inspect(module: torch.nn.Module, examples: Sequence[Example], hints: Sequence[Example] = ()) -> Findings:
+    arguments = argument_names(module, len(examples or hints))
+    if not (examples or hints):
+        raise ask_for_examples(arguments, "A state dict does not record the model's inputs.")
+    named = name_examples(examples or hints, arguments, strict=bool(examples))
+    if [example.name for example in named] != arguments[: len(named)]:
+        raise ask_for_examples(
+            arguments[: arguments.index(named[-1].name) + 1],
+            "Triton passes this model's inputs by position, so it cannot skip an argument.",
+        )
+    findings = inspect_positional(Caller(module, best_device()), named)
+    return replace(findings, naming=Naming.ORDER, used_hints=not examples)
+
+
+def inspect_positional(caller: Caller, examples: Sequence[Example]) -> Findings:
+    require_supported(examples)
+    start = find_start(caller.call, examples)
+    result = attempt(caller.call, sample(examples, *start))
+    values = list(result) if isinstance(result, tuple | list) else [result]
+    if not values or not all(isinstance(value, torch.Tensor) and value.dim() for value in values):
+        raise _needs_torchscript("returns something other than a tensor with an axis, or a tuple of those")
+    if any(example.data_type == "STRING" or not example.shape for example in examples):
+        raise _needs_torchscript("takes text or a scalar")
+    names = ["output"] if values[0] is result else [f"output{index}" for index in range(len(values))]
+    return probe(Subject(caller, examples, start), names, drew_random=lambda: caller.drew_random)
+
+
+def _needs_torchscript(problem: str) -> StallingError:
+    return StallingError(
+        Reason.INVALID_ARTIFACT,
+        f"forward {problem}, which Triton cannot pass. Change it, or export the model as TorchScript.",
+    )

@@ -1,0 +1,68 @@
+"""What goes into an inspection and what comes out of it, as plain data."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from triton_operator.api.tensors import DataType
+
+VARIABLE = -1
+MAX_BATCH_SIZE = 16
+WRAPPER_SOURCE = "triton_operator_wrapper"
+"""The extra file of a TorchScript archive that marks it as a wrapper, and holds its source."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model."""
+
+    name: str
+    data_type: DataType
+    shape: tuple[int, ...]
+    """The whole shape, batch axis included."""
+
+
+@dataclass(frozen=True)
+class Example(Port):
+    """An input to run a model on. Sizes are guessed for variable axes, and values made up if it has none."""
+
+    data: tuple[Any, ...] | None = None
+
+
+class Batching(StrEnum):
+    SAFE = "Safe"
+    UNPROVEN = "Unproven"
+    MIXES_ROWS = "MixesRows"
+    """It answers row for row, but a row's answer depends on the rest of the batch."""
+    NO_BATCH_AXIS = "NoBatchAxis"
+
+
+class Naming(StrEnum):
+    """How the backend matches a config's tensors to the model's."""
+
+    ARGUMENTS = "Arguments"
+    """Inputs by forward's names, NAME__INDEX or order. Outputs by NAME__INDEX or order."""
+    KEYS = "Keys"
+    """Inputs are the keys of forward's only argument. Outputs as above."""
+    ORDER = "Order"
+    NAMES = "Names"
+
+
+@dataclass(frozen=True)
+class Findings:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    batching: Batching
+    batching_evidence: str
+    deterministic: bool
+    naming: Naming = Naming.ARGUMENTS
+    named_outputs: bool = False
+    """The model named its outputs, so a config that swaps two names is wrong."""
+    wrapper: str | None = None
+    """TorchScript source of the forward method to serve the model through."""
+    used_hints: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def unsafe_to_batch(self) -> bool:
+        return self.batching in (Batching.MIXES_ROWS, Batching.NO_BATCH_AXIS)

@@ -1,0 +1,83 @@
+"""Runs spec.tests on a loaded model, passing and reshaping tensors as Triton would under its config."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from triton_operator.api.tensors import ModelTest, Tensor
+from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection.binding import bind_inputs, bind_outputs
+from triton_operator.inspection.failures import Rejected
+from triton_operator.inspection.findings import VARIABLE, Findings
+from triton_operator.inspection.samples import DTYPES, Array, data_type_of
+from triton_operator.inspection.subject import Run, attempt
+from triton_operator.modelconfig import ModelConfig, signature_of
+
+
+def run_tests(run: Run, findings: Findings, config: ModelConfig, tests: Sequence[ModelTest]) -> None:
+    for test in tests:
+        try:
+            problem = _misfit(test, config) or test.mismatch(_answer(run, findings, config, test))
+        except Rejected as error:
+            problem = f"the model raised an error: {error}"
+        if problem:
+            raise StallingError(
+                Reason.TEST_FAILED, f"Test {test.name!r} failed: {problem}. Correct the model or the test."
+            )
+
+
+def _misfit(test: ModelTest, config: ModelConfig) -> str | None:
+    """Why Triton would refuse the request."""
+    expected = {tensor.name: tensor for tensor in signature_of(config).inputs}
+    if sorted(tensor.name for tensor in test.inputs) != sorted(expected):
+        return f"it gives the inputs {', '.join(t.name for t in test.inputs)}, not {', '.join(expected)}"
+    for tensor in test.inputs:
+        wanted = expected[tensor.name]
+        fits = len(tensor.shape) == len(wanted.shape) and all(
+            size in (VARIABLE, given) for size, given in zip(wanted.shape, tensor.shape, strict=True)
+        )
+        if not fits or wanted.data_type != ("STRING" if tensor.is_text else tensor.data_type):
+            return (
+                f"input {tensor.name!r} is {tensor.data_type} {tensor.shape}, "
+                f"but the model takes {wanted.data_type} {list(wanted.shape)}"
+            )
+        if 0 < config.max_batch_size < tensor.shape[0]:
+            return f"it has {tensor.shape[0]} rows, but the largest batch is {config.max_batch_size}"
+    return None
+
+
+def _answer(run: Run, findings: Findings, config: ModelConfig, test: ModelTest) -> dict[str, Tensor]:
+    given = {tensor.name: tensor for tensor in test.inputs}
+    batched = config.max_batch_size > 0
+    inputs = {}
+    for entry, position in zip(config.input, bind_inputs(_names(config.input), findings), strict=True):
+        tensor = given[entry.name]
+        dtype = DTYPES[findings.inputs[position].data_type]
+        array: Array = np.array(tensor.data, dtype).reshape(tensor.shape)
+        reshapes = entry.HasField("reshape")
+        inputs[position] = _reshape(array, entry.dims, entry.reshape.shape, batched) if reshapes else array
+    results = attempt(run, [inputs[position] for position in sorted(inputs)])
+    answer = {}
+    for entry, position in zip(config.output, bind_outputs(_names(config.output), findings), strict=True):
+        array = results[position]
+        if entry.HasField("reshape"):
+            array = _reshape(array, entry.reshape.shape, entry.dims, batched)
+        answer[entry.name] = Tensor.model_construct(
+            name=entry.name,
+            data_type=data_type_of(array),
+            shape=list(array.shape),
+            data=array.ravel().tolist(),
+        )
+    return answer
+
+
+def _names(entries: Any) -> list[str]:
+    return [entry.name for entry in entries]
+
+
+def _reshape(array: Array, before: Sequence[int], after: Sequence[int], batched: bool) -> Array:
+    """Variable axes keep their sizes, in order."""
+    batch, rest = array.shape[:batched], array.shape[batched:]
+    sizes = iter([size for size, stated in zip(rest, before, strict=False) if stated == VARIABLE])
+    return array.reshape(*batch, *(next(sizes) if size == VARIABLE else size for size in after))

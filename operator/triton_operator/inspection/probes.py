@@ -1,0 +1,79 @@
+"""From a loaded model to its findings."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from triton_operator.inspection.axes import variable_axes
+from triton_operator.inspection.findings import VARIABLE, Batching, Findings, Port
+from triton_operator.inspection.rows import judge_batching, with_rows
+from triton_operator.inspection.samples import Style, data_type_of
+from triton_operator.inspection.subject import Subject
+
+_MAX_REPEATS = 32
+_REPEAT_SECONDS = 0.05
+
+
+def probe(
+    subject: Subject,
+    output_names: Sequence[str],
+    *,
+    drew_random: Callable[[], bool] = lambda: False,
+    declared: bool = False,
+    veto: tuple[Batching, str] | None = None,
+) -> Findings:
+    """`declared`: the file states which axes are variable. `veto`: the backend cannot batch this model."""
+    deterministic = _is_deterministic(subject, drew_random)
+    batching, evidence = judge_batching(subject, deterministic)
+    if veto and batching is not Batching.NO_BATCH_AXIS:
+        batching, evidence = veto
+    batched = batching in (Batching.SAFE, Batching.UNPROVEN)
+    shapes = with_rows(subject.shapes, 1) if batched else subject.shapes
+    axes = {(tensor, axis) for tensor, shape in enumerate(shapes) for axis in range(len(shape))}
+    first = {axis for axis in axes if axis[1] == 0}
+    stated = {(tensor, axis) for tensor, axis in axes if subject.examples[tensor].shape[axis] == VARIABLE}
+    # An exporter declares a batch axis on request, even where it has baked in a batch of one.
+    doubtful = {(tensor, axis) for tensor, axis in first & stated if subject.shapes[tensor][0] == 1}
+    candidates = (doubtful if declared else axes) - (first if batched else set())
+    variable = variable_axes(subject, shapes, candidates, batched)
+    variable |= (stated - doubtful) | (first if batched else set())
+    _vary_values(subject)
+    inputs = tuple(
+        Port(
+            example.name,
+            example.data_type,
+            tuple(VARIABLE if (tensor, axis) in variable else size for axis, size in enumerate(shape)),
+        )
+        for tensor, (example, shape) in enumerate(zip(subject.examples, subject.shapes, strict=True))
+    )
+    return Findings(inputs, _outputs(subject, output_names, batched), batching, evidence, deterministic)
+
+
+def _is_deterministic(subject: Subject, drew_random: Callable[[], bool]) -> bool:
+    """Dropout on a small tensor, or before an argmax, often gives the same answer twice."""
+    deadline = time.process_time() + _REPEAT_SECONDS
+    inputs = subject.sample()
+    for _ in range(_MAX_REPEATS):
+        answer = subject.try_run(inputs)
+        if answer is None or not subject.same(subject.answer, answer):
+            return False
+        if time.process_time() > deadline and not drew_random():
+            break
+    return True
+
+
+def _vary_values(subject: Subject) -> None:
+    """The size of an output may depend on values, as with a list of detections."""
+    for style in Style if subject.is_cheap else ():
+        if answer := subject.try_run(subject.sample(style=style, seed=1)):
+            subject.note(answer)
+
+
+def _outputs(subject: Subject, names: Sequence[str], batched: bool) -> tuple[Port, ...]:
+    ports = []
+    for index, (name, array) in enumerate(zip(names, subject.answer, strict=True)):
+        shape = tuple(
+            size if all(seen[index][axis : axis + 1] == (size,) for seen in subject.seen) else VARIABLE
+            for axis, size in enumerate(array.shape)
+        )
+        ports.append(Port(name, data_type_of(array), (VARIABLE, *shape[1:]) if batched else shape))
+    return tuple(ports)

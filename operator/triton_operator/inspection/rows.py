@@ -1,0 +1,92 @@
+"""Whether requests may share a batch: each row's answer must depend on that row alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from triton_operator.inspection.failures import Rejected
+from triton_operator.inspection.findings import MAX_BATCH_SIZE, Batching
+from triton_operator.inspection.samples import Array, Shapes, Style, altered
+from triton_operator.inspection.subject import ROUNDING, Subject
+
+_FEW = 3
+Verdict = tuple[Batching, str]
+
+
+def with_rows(shapes: Shapes, count: int) -> Shapes:
+    return tuple((count, *shape[1:]) for shape in shapes)
+
+
+def judge_batching(subject: Subject, deterministic: bool) -> Verdict:
+    if len({shape[0] for shape in subject.shapes}) > 1:
+        return Batching.NO_BATCH_AXIS, "the inputs differ in their first axis"
+    styles = [style for style in Style if subject.style.value <= style.value < Style.ZERO.value]
+    rounds = [(style, count) for style in styles or [subject.style] for count in (_FEW, MAX_BATCH_SIZE)]
+    informative = False
+    for index, (style, count) in enumerate(rounds):
+        if informative and not subject.is_cheap:
+            break
+        if count > _FEW and not subject.is_cheap:
+            continue
+        batch = subject.sample(with_rows(subject.shapes, count), style, seed=index + 1)
+        alone = [subject.try_run([array[row : row + 1] for array in batch]) for row in range(count)]
+        singles = [answer for answer in alone if answer is not None]
+        if len(singles) < count:
+            if not subject.try_run(subject.sample(with_rows(subject.shapes, 1))):
+                return Batching.NO_BATCH_AXIS, "it does not run on a single row"
+            continue  # these values are outside the model's domain
+        if verdict := _compare(subject, batch, singles, deterministic):
+            return verdict
+        informative = informative or _differ(subject, singles)
+    if not deterministic:
+        return Batching.UNPROVEN, "its answers vary from run to run, so rows cannot be compared"
+    if not informative:
+        return Batching.UNPROVEN, (
+            "no made-up rows got different answers, which proves nothing; "
+            "give spec.exampleInputs with real data for several rows"
+        )
+    return Batching.SAFE, "different rows get the same answers together as alone"
+
+
+def _compare(
+    subject: Subject, batch: Sequence[Array], singles: Sequence[Sequence[Array]], deterministic: bool
+) -> Verdict | None:
+    count = len(singles)
+    try:
+        together = subject.run(batch)
+    except Rejected as error:
+        return Batching.NO_BATCH_AXIS, f"it fails on a batch of {count} rows ({error})"
+    for answer, rows in (*((single, 1) for single in singles), (together, count)):
+        if len(answer) != len(subject.answer) or any(array.shape[:1] != (rows,) for array in answer):
+            return Batching.NO_BATCH_AXIS, "the first axis of an output is not the batch"
+    for answer in (*singles, together):
+        subject.note(answer)
+    if any(len({array.shape[1:] for array in arrays}) > 1 for arrays in zip(*singles, together, strict=True)):
+        return Batching.MIXES_ROWS, "the shape of a row's answer depends on the other rows"
+    if not deterministic:
+        return None
+    if not subject.same([np.concatenate(arrays) for arrays in zip(*singles, strict=True)], together):
+        return Batching.MIXES_ROWS, "rows get other answers together than alone"
+    if _feels_neighbours(subject, batch, together):
+        return Batching.MIXES_ROWS, "a row's answer changes with the other rows of the batch"
+    return None
+
+
+def _feels_neighbours(subject: Subject, batch: Sequence[Array], together: Sequence[Array]) -> bool:
+    """Extreme neighbours expose a weak or conditional leak. The size is the same, so rounding is too."""
+    for direction in (1, -1) if subject.is_cheap else (1,):
+        crowd = [altered(array, direction) for array in batch]
+        for array, original in zip(crowd, batch, strict=True):
+            array[1] = original[1]
+        answer = subject.try_run(crowd)
+        if answer and not subject.same([a[1:2] for a in together], [a[1:2] for a in answer], ROUNDING / 10):
+            return True
+    return False
+
+
+def _differ(subject: Subject, answers: Sequence[Sequence[Array]]) -> bool:
+    """Equal answers, and answers that are not numbers, would match however the rows were mixed."""
+    numbers = [
+        answer for answer in answers if not any(a.dtype.kind == "f" and np.isnan(a).all() for a in answer)
+    ]
+    return any(not subject.same(numbers[0], answer) for answer in numbers[1:])

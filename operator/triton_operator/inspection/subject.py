@@ -1,0 +1,103 @@
+"""A loaded model as the probes see it, whatever its framework."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from triton_operator.errors import StallingError
+from triton_operator.inspection.failures import SKIP_RUN, Rejected, cause, failed
+from triton_operator.inspection.findings import Example
+from triton_operator.inspection.samples import Array, Shapes, Style, guess_shapes, sample
+
+Run = Callable[[Sequence[Array]], list[Array]]
+
+# Kernels for different sizes sum in different orders.
+ROUNDING = 1e-4
+_HALF_ROUNDING = 1e-2
+_CHEAP_SECONDS = 0.05
+
+
+def attempt(run: Callable[[Sequence[Array]], Any], inputs: Sequence[Array]) -> Any:
+    try:
+        return run([array.copy() for array in inputs])  # a model may write to its inputs
+    except StallingError:
+        raise
+    except Exception as error:
+        raise Rejected(cause(error)) from error
+
+
+def find_start(run: Callable[[Sequence[Array]], Any], examples: Sequence[Example]) -> tuple[Shapes, Style]:
+    """Sizes and a kind of values on which the model runs."""
+    has_data = any(example.data for example in examples)
+    errors: list[tuple[bool, int, str]] = []
+    for shapes in guess_shapes(examples):
+        for style in Style:
+            try:
+                attempt(run, sample(examples, shapes, style))
+                return shapes, style
+            except Rejected as error:
+                errors.append((style is not Style.GIVEN and has_data, len(errors), str(error)))
+    described = ", ".join(f"{example.name} {example.data_type} {list(example.shape)}" for example in examples)
+    message = min(errors)[-1]
+    fix = "Give spec.exampleInputs that it accepts, with data if the values matter."
+    if "cuda" in message.lower():
+        fix = "It needs a GPU: trace it on the CPU, or inspect it in a Job on a GPU node."
+    raise failed(f"The model does not run on {described}: {message}. {fix} {SKIP_RUN}")
+
+
+class Subject:
+    """Runs a model, and remembers the shapes of the answers that count towards its signature."""
+
+    def __init__(self, run: Run, examples: Sequence[Example], start: tuple[Shapes, Style]) -> None:
+        self._run = run
+        self.examples = examples
+        self.shapes, self.style = start
+        began = time.process_time()
+        try:
+            self.answer = self.run(self.sample())
+        except Rejected as error:
+            raise failed(f"The model fails on an input that it had just accepted: {error}.") from error
+        self.is_cheap = time.process_time() - began < _CHEAP_SECONDS
+        self.seen: list[Shapes] = []
+        self.note(self.answer)
+        self._half = any(array.dtype == np.float16 for array in (*self.sample(), *self.answer))
+
+    def sample(self, shapes: Shapes | None = None, style: Style | None = None, seed: int = 0) -> list[Array]:
+        return sample(self.examples, shapes or self.shapes, style or self.style, seed)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return list(attempt(self._run, inputs))
+
+    def try_run(self, inputs: Sequence[Array]) -> list[Array] | None:
+        """None unless it answers with the same number, types and ranks of outputs as it did at first."""
+        with suppress(Rejected):
+            answer = self.run(inputs)
+            if _kinds(answer) == _kinds(self.answer):
+                return answer
+        return None
+
+    def note(self, answer: Sequence[Array]) -> None:
+        self.seen.append(tuple(array.shape for array in answer))
+
+    def same(self, first: Sequence[Array], second: Sequence[Array], tolerance: float = ROUNDING) -> bool:
+        tolerance = _HALF_ROUNDING if self._half and tolerance else tolerance
+        return len(first) == len(second) and all(
+            _close(one, other, tolerance) for one, other in zip(first, second, strict=True)
+        )
+
+
+def _kinds(answer: Sequence[Array]) -> list[object]:
+    return [(array.dtype, array.ndim) for array in answer]
+
+
+def _close(first: Array, second: Array, tolerance: float) -> bool:
+    if first.shape != second.shape or first.dtype.kind != "f":
+        return bool(np.array_equal(first, second))
+    # A few huge values, such as those that mask logits, must not hide differences in the others.
+    magnitudes = np.abs(first[np.isfinite(first)].astype(np.float64))
+    ordinary = magnitudes[magnitudes < 1e4]
+    scale = float(ordinary.max(initial=0))
+    return bool(np.allclose(first, second, rtol=tolerance, atol=tolerance * scale, equal_nan=True))

@@ -1,0 +1,194 @@
+"""Inspects a TorchScript module."""
+
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice, permutations
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection import traced_inputs, wrapper
+from triton_operator.inspection.arguments import ask_for_examples, name_examples
+from triton_operator.inspection.failures import SKIP_RUN, Rejected, cause, failed
+from triton_operator.inspection.findings import WRAPPER_SOURCE, Batching, Example, Findings, Naming
+from triton_operator.inspection.probes import probe
+from triton_operator.inspection.rows import with_rows
+from triton_operator.inspection.samples import Shapes, Style, sample
+from triton_operator.inspection.subject import Run, Subject, attempt, find_start
+from triton_operator.inspection.tensors import Caller, best_device, is_text, require_supported
+from triton_operator.inspection.wrapper import Call
+
+_TRACED_INPUTS = "triton_operator_traced_inputs"
+_MAX_ORDERS = 120
+_TEXT_LEAKS = (Batching.MIXES_ROWS, "Triton gives every caller of a batch the first caller's strings")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: Any
+    device: torch.device
+    record: bytes = b""
+    """What tracing recorded of the inputs."""
+    was_wrapped: bool = False
+
+    def caller(self, source: str | None, keys: Sequence[str]) -> Caller:
+        return Caller(wrapper.wrap(self.module, source).forward if source else self.module, self.device, keys)
+
+
+def load(path: Path) -> Loaded:
+    """The author's module, also from a published file that has it in a wrapper."""
+    extra = {WRAPPER_SOURCE: b"", _TRACED_INPUTS: b""}
+    device = best_device()
+    try:
+        module = torch.jit.load(path, map_location=device, _extra_files=extra)  # type: ignore[no-untyped-call]
+    except Exception as error:
+        raise StallingError(
+            Reason.INVALID_ARTIFACT,
+            f"{path.name} does not load in torch {torch.__version__}: {cause(error)}. If it is damaged, "
+            f"upload it again. It may also need custom operators or a newer torch. {SKIP_RUN}",
+        ) from error
+    if extra[WRAPPER_SOURCE]:
+        return Loaded(module.model, device, extra[_TRACED_INPUTS], was_wrapped=True)
+    with zipfile.ZipFile(path) as archive:
+        return Loaded(module, device, traced_inputs.read_record(archive))
+
+
+def save_wrapped(loaded: Loaded, source: str, target: Path) -> None:
+    extra = {WRAPPER_SOURCE: source.encode(), _TRACED_INPUTS: loaded.record}
+    torch.jit.save(wrapper.wrap(loaded.module, source), target, extra)
+
+
+def runner(loaded: Loaded, findings: Findings) -> Run:
+    keys = [port.name for port in findings.inputs] if findings.naming is Naming.KEYS else []
+    return loaded.caller(findings.wrapper, keys)
+
+
+def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example] = ()) -> Findings:
+    """Runs the module on `examples`, else on what the file recorded, else on `hints`."""
+    if not loaded.module._c._has_method("forward") or len(loaded.module.forward.schema.arguments) < 2:
+        raise StallingError(
+            Reason.INVALID_ARTIFACT,
+            "The module has no forward that takes an input, and Triton calls no other. Export it again.",
+        )
+    schema = loaded.module.forward.schema
+    arguments = schema.arguments[1:]
+    recorded = traced_inputs.parse_record(loaded.record)
+    from_file = not examples and len(recorded) == len(arguments)
+    if from_file:
+        call = _recorded_call(loaded, arguments, recorded)
+    elif examples or hints:
+        call = _plan(arguments, examples or hints, strict=bool(examples))
+    else:
+        names = [name for argument in arguments for name in wrapper.input_names(argument, ())]
+        raise ask_for_examples(
+            [f"each key of {arguments[0].name}"] if wrapper.takes_keys(arguments) else names,
+            "The file does not record its inputs; only a module saved straight after torch.jit.trace does.",
+        )
+    findings = _inspect_call(loaded, call, schema.returns[0].type)
+    origin = "that tracing recorded" if from_file else "of the examples" if examples else "that were declared"
+    notes = (f"Ran the model on inputs of the types and shapes {origin}.", *findings.notes)
+    return replace(findings, used_hints=not (from_file or examples), notes=notes)
+
+
+def _plan(arguments: Sequence[Any], examples: Sequence[Example], strict: bool) -> Call:
+    require_supported(examples)
+    given = [example.name for example in examples]
+    if wrapper.takes_keys(arguments) and not any(other.name in given for other in arguments[1:]):
+        return wrapper.plan_keyed_call(arguments, examples)
+    names = [name for argument in arguments for name in wrapper.input_names(argument, given)]
+    return wrapper.plan_call(arguments, name_examples(examples, names, strict))
+
+
+def _recorded_call(loaded: Loaded, arguments: Sequence[Any], recorded: Sequence[Any]) -> Call:
+    """Tracing with keyword arguments records them unnamed, in the caller's order rather than forward's."""
+
+    def plan(values: Sequence[Any]) -> Call:
+        names = [""] if wrapper.takes_keys(arguments) else [argument.name for argument in arguments]
+        pairs = zip(names, values, strict=False)
+        return _plan(arguments, [e for pair in pairs for e in traced_inputs.flatten(*pair)], strict=True)
+
+    def runs(call: Call) -> bool:
+        with suppress(StallingError):
+            return bool(find_start(_raw(loaded, call).call, call.examples))
+        return False
+
+    as_recorded = plan(recorded)
+    if not all(isinstance(value, torch.Tensor) for value in recorded):
+        return as_recorded
+    orders = list(dict.fromkeys(map(plan, islice(permutations(recorded), _MAX_ORDERS))))
+    if len(orders) == 1 or runs(as_recorded):
+        return as_recorded
+    working = list(islice(filter(runs, orders[1:]), 2))
+    if len(working) > 1:
+        raise ask_for_examples(
+            [argument.name for argument in arguments], "The file does not record which input is which."
+        )
+    return working[0] if working else as_recorded
+
+
+def _raw(loaded: Loaded, call: Call) -> Caller:
+    return loaded.caller(None if call.direct else call.source(), call.keys)
+
+
+def _inspect_call(loaded: Loaded, call: Call, returns: Any) -> Findings:
+    raw = _raw(loaded, call)
+    start = find_start(raw.call, call.examples)
+    result = attempt(raw.call, sample(call.examples, *start))
+    guards: list[str] = []
+    outputs = list(wrapper.leaves(result, returns, guards))
+    if not outputs:
+        raise failed("forward returns no tensor, so there is nothing to serve. Export the model again.")
+    ranks = _lost_ranks(raw, call, start, outputs, returns)
+    flat = all(
+        isinstance(value, torch.Tensor) or is_text(value)
+        for value in (result if isinstance(result, tuple) else [result])
+    )
+    needs = {
+        "it has arguments that Triton cannot pass or leave out": not call.direct,
+        "its answer is not a flat tuple of tensors": not flat,
+        "an output can lose its first axis": any(ranks),
+        "it was published in one": loaded.was_wrapped and call.direct and flat and not any(ranks),
+    }
+    reasons = " and ".join(reason for reason, applies in needs.items() if applies)
+    source = call.source([*guards, *wrapper.return_lines(outputs, ranks)]) if reasons else None
+    caller = loaded.caller(source, call.keys)
+    subject = Subject(caller, call.examples, start)
+    has_text = any(array.dtype == object for array in subject.answer)
+    findings = probe(
+        subject,
+        _output_names(result, outputs),
+        drew_random=lambda: caller.drew_random,
+        veto=_TEXT_LEAKS if has_text else None,
+    )
+    return replace(
+        findings,
+        naming=Naming.KEYS if call.keys else Naming.ARGUMENTS,
+        named_outputs=isinstance(result, dict),
+        wrapper=source,
+        notes=(f"Served through a wrapper, because {reasons}.",) if reasons else (),
+    )
+
+
+def _lost_ranks(
+    raw: Caller, call: Call, start: tuple[Shapes, Style], outputs: Sequence[wrapper.Leaf], returns: Any
+) -> list[int | None]:
+    """The full rank of each output that is a scalar, or has one axis less for a single row."""
+    shapes, style = start
+    ranks = [[leaf.rank] for leaf in outputs]
+    with suppress(Rejected):
+        other = with_rows(shapes, 2 if shapes[0][0] == 1 else 1)
+        answer = attempt(raw.call, sample(call.examples, other, style))
+        for seen, leaf in zip(ranks, wrapper.leaves(answer, returns, []), strict=False):
+            seen.append(leaf.rank)
+    known = [{rank for rank in seen if rank is not None} for seen in ranks]
+    return [max(*seen, 1) if len(seen) > 1 or 0 in seen else None for seen in known]
+
+
+def _output_names(result: Any, outputs: Sequence[wrapper.Leaf]) -> list[str]:
+    if isinstance(result, dict):
+        return ["_".join(map(str, leaf.path)) for leaf in outputs]
+    return [f"output{index}" for index in range(len(outputs))] if outputs[0].path else ["output"]

@@ -1,0 +1,73 @@
+"""What a file is, from its first bytes or its table of contents. Nothing here loads a model."""
+
+import re
+import zipfile
+from enum import Enum
+from pathlib import Path
+
+from triton_operator.errors import Reason, StallingError
+
+_EXPORT = "Export the model with torch.jit.trace(model.eval(), example).save('model.pt'), or to ONNX."
+_HEAD_BYTES = 64
+
+
+class Content(Enum):
+    """The values say what the file is and, if it is no model, what to do."""
+
+    TORCHSCRIPT = "TorchScript"
+    ONNX = "an ONNX model"
+    TENSORRT = "a TensorRT engine"
+    LIBRARY = "a shared library"
+    STATE_DICT = (
+        f"a state dict or a pickled module (torch.save), not TorchScript. {_EXPORT} "
+        "Or put a state dict, as model.pt, beside a model.py that defines the module."
+    )
+    SAFETENSORS = f"a safetensors file, which holds weights but no model. {_EXPORT}"
+    EXPORTED_PROGRAM = (
+        f"a torch.export archive. {_EXPORT} Or set spec.format to other, with a config for torch_aoti."
+    )
+    TRUNCATED = "a truncated or damaged zip archive, so not a whole PyTorch file. Upload it again."
+    LFS_POINTER = "a Git LFS pointer, not the file itself. Run git lfs pull, and upload it again."
+    EMPTY = "empty. Upload it again."
+    UNKNOWN = "in no known format"
+
+    @property
+    def is_unusable(self) -> bool:
+        return self.value.endswith(".")
+
+
+_SIGNS = (
+    (rb"\x7fELF", Content.LIBRARY),
+    (rb"ftrt|ptrt", Content.TENSORRT),
+    (rb".{4}\0{4}\{", Content.SAFETENSORS),
+    (rb"\x80[\x02-\x05]", Content.STATE_DICT),
+    (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", Content.ONNX),  # ir_version, then a later field
+    (rb"version https://git-lfs", Content.LFS_POINTER),
+    (rb"\Z", Content.EMPTY),
+)
+
+
+def content_of(path: Path) -> Content:
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if not head.startswith(b"PK"):
+        return next((content for sign, content in _SIGNS if re.match(sign, head, re.DOTALL)), Content.UNKNOWN)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.partition("/")[2] for name in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return Content.TRUNCATED
+    if "constants.pkl" in names:
+        return Content.TORCHSCRIPT
+    if "data.pkl" in names:
+        return Content.STATE_DICT
+    return Content.EXPORTED_PROGRAM if "archive_format" in names else Content.UNKNOWN
+
+
+def require_content(path: Path, shown: str, expected: str, *accepted: Content) -> None:
+    content = content_of(path)
+    if content not in accepted:
+        advice = f", not {expected}. Upload the right file, or correct spec.format."
+        raise StallingError(
+            Reason.INVALID_ARTIFACT, f"{shown} is {content.value}{'' if content.is_unusable else advice}"
+        )

@@ -1,0 +1,122 @@
+"""Whether a config describes the model that inspection found. Triton checks little of this, and late."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection.binding import bind_inputs, bind_outputs
+from triton_operator.inspection.findings import VARIABLE, Batching, Findings, Naming, Port
+from triton_operator.managers.sections import tensor_entries
+from triton_operator.modelconfig import ModelConfig
+from triton_operator.modelconfig.problems import invalid
+from triton_operator.modelconfig.proto import type_name
+
+# Triton's default-max-batch-size.
+_COMPLETED_BATCH_SIZE = 4
+
+
+def completed(config: ModelConfig, findings: Findings) -> ModelConfig:
+    """The config as Triton will use it. The ONNX backend completes it, and turns batching on by itself."""
+    if findings.naming is not Naming.NAMES:
+        return config
+    full = ModelConfig()
+    full.CopyFrom(config)
+    could_batch = all(port.shape[0] == VARIABLE for port in (*findings.inputs, *findings.outputs))
+    if could_batch and not full.max_batch_size and not (full.input and full.output):
+        full.max_batch_size = _COMPLETED_BATCH_SIZE
+    if full.max_batch_size > 1 and not full.WhichOneof("scheduling_choice"):
+        full.dynamic_batching.SetInParent()
+    for entries, ports in ((full.input, findings.inputs), (full.output, findings.outputs)):
+        for fields in tensor_entries(ports, batched=full.max_batch_size > 0):
+            entry = next((entry for entry in entries if entry.name == fields["name"]), None)
+            if entry is None:
+                entries.add(**fields)
+                continue
+            known = {"data_type": entry.data_type, "dims": entry.dims, "reshape": entry.dims}
+            entry.MergeFrom(
+                type(entry)(**{key: value for key, value in fields.items() if not known.get(key)})
+            )
+    return full
+
+
+def check_determinism(findings: Findings, way_out: str) -> None:
+    if not findings.deterministic:
+        raise StallingError(
+            Reason.INSPECTION_FAILED,
+            "The model is not deterministic: the same input got different answers. One cause is dropout "
+            f"in training mode, which Triton never turns off: call eval() before exporting it.{way_out}",
+        )
+
+
+def check_batching(config: ModelConfig, findings: Findings, way_out: str = "") -> None:
+    size = config.max_batch_size
+    if findings.batching is Batching.NO_BATCH_AXIS:
+        one_row = size == 1 and all(port.shape[0] == 1 for port in findings.outputs)
+        unsafe = size > 0 and not (one_row and findings.naming is not Naming.NAMES)
+    else:
+        unsafe = findings.unsafe_to_batch and size > 1 and config.HasField("dynamic_batching")
+    if unsafe:
+        raise invalid(
+            f"The config batches requests (max_batch_size {size}), but this model cannot be batched: "
+            f"{findings.batching_evidence}. Callers would get errors or each other's values. "
+            f"Set max_batch_size to 0 and list all inputs and outputs with whole shapes.{way_out}"
+        )
+
+
+def inputs_differ_in_shape(config: ModelConfig, findings: Findings) -> bool:
+    pairs = _pairs(config.input, findings.inputs, bind_inputs(_names(config.input), findings))
+    return any(not _compatible(model_shape(entry, config), port.shape) for entry, port in pairs)
+
+
+def check_tensors(config: ModelConfig, findings: Findings) -> list[str]:
+    """Raises where requests would fail or be answered wrongly. Returns notes on lesser differences."""
+    notes = []
+    for entry, port in _pairs(config.input, findings.inputs, bind_inputs(_names(config.input), findings)):
+        shape = model_shape(entry, config)
+        if type_name(entry.data_type) != port.data_type or not _compatible(shape, port.shape):
+            hint = " If the model takes that too, give it in spec.exampleInputs."
+            raise invalid(_difference("input", entry, shape, port) + hint)
+        if any(ours == VARIABLE != theirs for ours, theirs in zip(shape, port.shape, strict=True)):
+            notes.append(
+                f"The config lets input {entry.name!r} vary, but only {list(port.shape)} was proven."
+            )
+    for entry, port in _pairs(config.output, findings.outputs, bind_outputs(_names(config.output), findings)):
+        shape = model_shape(entry, config)
+        difference = _difference("output", entry, shape, port)
+        if type_name(entry.data_type) != port.data_type:
+            raise invalid(difference)
+        if not _compatible(shape, port.shape):
+            # The PyTorch backend ignores an output's dims. They matter if they show that two are swapped.
+            swapped = any(_compatible(shape, other.shape) for other in findings.outputs)
+            if swapped or entry.HasField("reshape") or findings.naming is Naming.NAMES:
+                raise invalid(difference)
+            notes.append(difference)
+    return notes
+
+
+def model_shape(entry: Any, config: ModelConfig) -> tuple[int, ...]:
+    """The whole shape that the model sees."""
+    batch = (1 if config.max_batch_size == 1 else VARIABLE,) if config.max_batch_size > 0 else ()
+    return (*batch, *(entry.reshape.shape if entry.HasField("reshape") else entry.dims))
+
+
+def _names(entries: Any) -> list[str]:
+    return [entry.name for entry in entries]
+
+
+def _pairs(entries: Any, ports: Sequence[Port], positions: Sequence[int]) -> list[tuple[Any, Port]]:
+    return [(entry, ports[position]) for entry, position in zip(entries, positions, strict=True)]
+
+
+def _compatible(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(
+        a == b or VARIABLE in (a, b) for a, b in zip(first, second, strict=True)
+    )
+
+
+def _difference(role: str, entry: Any, shape: Sequence[int], port: Port) -> str:
+    return (
+        f"The config makes {role} {entry.name!r} {type_name(entry.data_type) or 'untyped'} {list(shape)}, "
+        f"batch axis included, but the model's {port.name!r} is {port.data_type} {list(port.shape)}. "
+        "Correct its type, dims or place in the list; dims omit the batch axis if max_batch_size is above 0."
+    )

@@ -1,0 +1,22 @@
+"""Pieces of a config, built as messages so that users' text stays text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from triton_operator.inspection.findings import Port
+from triton_operator.modelconfig import ModelConfig, render
+
+
+def lines(**fields: Any) -> list[str]:
+    # Not splitlines(), which also splits at separators that may stand inside a quoted name.
+    return render(ModelConfig(**fields)).split("\n")[:-1]
+
+
+def tensor_entries(ports: Iterable[Port], batched: bool) -> list[dict[str, Any]]:
+    entries = []
+    for port in ports:
+        dims = port.shape[batched:]
+        # Triton has no tensor without dims: one value a row is sent as [B, 1] and reshaped to [B].
+        shape = {"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}}
+        entries.append({"name": port.name, "data_type": f"TYPE_{port.data_type}", **shape})
+    return entries

@@ -1,0 +1,32 @@
+"""Where one version of a model lives."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_operator.api.spec import MAX_VERSION, MODEL_NAME_PATTERN
+
+CONFIG = "config.pbtxt"
+
+
+@dataclass(frozen=True)
+class ModelStorageInfo:
+    model_repo: str | os.PathLike[str]
+    """The folder that Triton has as its --model-repository."""
+    model_name: str
+    version: int = 1
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(MODEL_NAME_PATTERN, self.model_name):
+            raise ValueError(f"{self.model_name!r} is no model name; use letters, digits, '_', '.' and '-'")
+        if not re.fullmatch("[1-9][0-9]*", str(self.version)) or int(self.version) > MAX_VERSION:
+            raise ValueError(f"{self.version!r} is no version; use a whole number from 1 to {MAX_VERSION}")
+
+    @property
+    def model_path(self) -> Path:
+        return Path(self.model_repo, self.model_name)
+
+    @property
+    def model_version_path(self) -> Path:
+        return self.model_path / str(self.version)

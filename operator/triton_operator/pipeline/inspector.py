@@ -1,0 +1,144 @@
+"""Inspects a model once for each content, and keeps the findings for every model that has the same."""
+
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from triton_operator.api.spec import Format
+from triton_operator.api.tensors import ModelTest, Tensor
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection.failures import failed
+from triton_operator.inspection.findings import Example, Findings
+from triton_operator.limits import Limits
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.files import FILE_MODE
+from triton_operator.sandbox.runner import Sandbox
+from triton_operator.sandbox.tasks import Task
+
+
+def example_from(tensor: Tensor) -> Example:
+    data = None if tensor.data is None else tuple(tensor.data)
+    return Example(tensor.name, "STRING" if tensor.is_text else tensor.data_type, tuple(tensor.shape), data)
+
+
+@dataclass(frozen=True)
+class Inspector:
+    model: Path
+    format: Format
+    content_digest: str
+    cache: Path
+    scratch: Path
+    sandbox: Sandbox
+    limits: Limits
+    cancel: Cancellation
+
+    def inspect(
+        self, examples: Sequence[Example], hints: Sequence[Example], prefer_hints: bool = False
+    ) -> tuple[Findings, str]:
+        """The findings and their key. Hints are part of the key only if they were needed."""
+        self._check_sizes((*examples, *hints))
+        plain, hinted = self._key(examples, ()), self._key(examples, hints, prefer_hints)
+        keys = [hinted] if prefer_hints else [plain, hinted]
+        if known := self._recall(keys):
+            return known
+        with self.sandbox.slot(plain, self.cancel):
+            if known := self._recall(keys):
+                return known
+            task = Task(
+                action="inspect",
+                format=self.format,
+                model=self.model,
+                examples=tuple(examples),
+                hints=tuple(hints),
+                prefer_hints=prefer_hints,
+            )
+            findings = self.sandbox.run(task, self.scratch, self.cancel)
+            if findings is None or not _is_whole(findings):
+                raise failed(
+                    "The process that ran the model gave no usable findings. Export the model again."
+                )
+            key = hinted if findings.used_hints or prefer_hints else plain
+            self._remember(key, findings)
+        return findings, key
+
+    def wrap(self, findings: Findings) -> Path:
+        """A task of its own: a fresh model gives the same bytes every time, and a probed one may not."""
+        target = self.scratch / f"wrapped-{self.model.name}"
+        task = Task(action="wrap", format=self.format, model=self.model, findings=findings)
+        with self.sandbox.slot(object(), self.cancel):
+            self.sandbox.run(task, self.scratch, self.cancel, keep=target)
+        return target
+
+    def test(self, findings: Findings, config: str, tests: Sequence[ModelTest]) -> None:
+        task = Task(
+            action="test",
+            format=self.format,
+            model=self.model,
+            findings=findings,
+            config=config,
+            tests=tuple(tests),
+        )
+        with self.sandbox.slot(object(), self.cancel):
+            self.sandbox.run(task, self.scratch, self.cancel)
+
+    def _check_sizes(self, examples: Sequence[Example]) -> None:
+        for example in examples:
+            if abs(math.prod(example.shape)) > self.limits.max_tensor_elements:
+                raise StallingError(
+                    Reason.LIMIT_EXCEEDED,
+                    f"Input {example.name!r} of shape {list(example.shape)} has more than "
+                    f"{self.limits.max_tensor_elements} elements. "
+                    "Give smaller spec.exampleInputs, or raise --max-tensor-elements.",
+                )
+
+    def _key(self, examples: Sequence[Example], hints: Sequence[Example], prefer_hints: bool = False) -> str:
+        inputs = [[asdict(example) for example in group] for group in (examples, hints)]
+        return hash_value(
+            [_release(), self.content_digest, self.format, self.model.name, inputs, prefer_hints]
+        )
+
+    def _recall(self, keys: Sequence[str]) -> tuple[Findings, str] | None:
+        for key in keys:
+            with suppress(OSError, ValidationError):
+                findings = _adapter().validate_json((self.cache / f"{key}.json").read_bytes())
+                if _is_whole(findings):
+                    return findings, key
+        return None
+
+    def _remember(self, key: str, findings: Findings) -> None:
+        self.cache.mkdir(parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(prefix=f".{key}.", suffix=".tmp", dir=self.cache)
+        try:
+            with open(descriptor, "wb") as file:
+                os.fchmod(descriptor, FILE_MODE)
+                file.write(_adapter().dump_json(findings))
+            os.rename(temporary, self.cache / f"{key}.json")
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+
+
+def _is_whole(findings: Findings) -> bool:
+    ports = (*findings.inputs, *findings.outputs)
+    return bool(findings.inputs and findings.outputs) and all(
+        port.shape and port.data_type != "BYTES" and all(-1 <= size < 1 << 63 for size in port.shape)
+        for port in ports
+    )
+
+
+@cache
+def _adapter() -> TypeAdapter[Findings]:
+    return TypeAdapter(Findings)
+
+
+@cache
+def _release() -> str:
+    return version("triton-model-operator")

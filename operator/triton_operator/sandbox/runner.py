@@ -1,0 +1,223 @@
+"""The operator's side of the sandbox."""
+
+import json
+import logging
+import os
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from triton_operator.api.spec import Format
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.inspection.failures import SKIP_RUN, failed
+from triton_operator.inspection.findings import Findings
+from triton_operator.limits import MIB, Limits
+from triton_operator.repository.files import FILE_MODE
+from triton_operator.sandbox.confinement import SandboxMode, landlock_available
+from triton_operator.sandbox.tasks import Ending, Order, Reply, Task
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+_MAX_MESSAGE = 2000
+_SCRATCH_BYTES = 64 * MIB
+_MODEL_REASONS = (Reason.INVALID_ARTIFACT, Reason.INVALID_CONFIG, Reason.TEST_FAILED)
+_INHERITED = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
+_ENVIRONMENT = {
+    "LC_ALL": "C.UTF-8",
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_NUM_THREADS": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "PYTHONHASHSEED": "0",
+    "PYTHONWARNINGS": "ignore",
+    "USER": "sandbox",
+}
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "from triton_operator.sandbox.server import serve; serve(sys.argv[2])"
+)
+
+
+class _Server:
+    def __init__(self, runtime: str) -> None:
+        self._control, theirs = socket.socketpair()
+        search_path = json.dumps([os.path.abspath(entry) for entry in sys.path if entry])
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, search_path, runtime],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env=_ENVIRONMENT | {name: os.environ[name] for name in _INHERITED if name in os.environ},
+                start_new_session=True,
+            )
+
+    def connect(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, suppress(ConnectionError):  # a dead server shows as an empty answer
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+        return ours
+
+    def stop(self) -> None:
+        self._control.close()
+        self.process.kill()
+        self.process.wait()
+
+
+class Sandbox:
+    """Runs users' models in confined processes. One serves a whole process, from any thread."""
+
+    def __init__(
+        self, mode: SandboxMode, limits: Limits, *, slots: int = 2, idle_seconds: float = 300
+    ) -> None:
+        self._mode, self._limits = SandboxMode(mode), limits
+        self._slots, self._idle_seconds = slots, idle_seconds
+        self._changed = threading.Condition()
+        self._held: set[object] = set()
+        self._servers: dict[str, _Server] = {}
+        self._idle_timer: threading.Timer | None = None
+        self._warned = False
+        self.tasks_started = 0
+
+    @contextmanager
+    def slot(self, key: object, cancel: Cancellation) -> Iterator[None]:
+        """Hold one around `run`. Holders of equal keys take turns, so the second finds the first's result."""
+        with self._changed:
+            while key in self._held or len(self._held) >= self._slots:
+                cancel.check()
+                self._changed.wait(_POLL_SECONDS)
+            self._held.add(key)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held.remove(key)
+                self._changed.notify_all()
+                self._restart_idle_timer()
+
+    def run(
+        self, task: Task, scratch: Path, cancel: Cancellation, keep: Path | None = None
+    ) -> Findings | None:
+        """With `keep`, the file that the task wrote is moved there."""
+        cancel.check()
+        use_landlock = self._uses_landlock()
+        scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="sandbox-", dir=scratch) as folder:
+            order = Order(
+                task=task.model_copy(update={"model": task.model.absolute()}),
+                scratch=Path(folder).absolute(),
+                limits=self._limits,
+                max_file_bytes=2 * task.model.stat().st_size + _SCRATCH_BYTES,
+                confine=self._mode is not SandboxMode.OFF,
+                use_landlock=use_landlock,
+            )
+            findings = self._interpret(self._exchange(order, cancel))
+            if keep:
+                _take(order.scratch / task.model.name, keep)
+            return findings
+
+    def close(self) -> None:
+        with self._changed:
+            while self._servers:
+                self._servers.popitem()[1].stop()
+            self._restart_idle_timer()
+
+    def _restart_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self._servers and not self._held:
+            self._idle_timer = threading.Timer(self._idle_seconds, self._close_if_idle)
+            self._idle_timer.daemon = True
+            self._idle_timer.start()
+
+    def _close_if_idle(self) -> None:
+        with self._changed:
+            if not self._held:
+                self.close()
+
+    def _uses_landlock(self) -> bool:
+        if self._mode is SandboxMode.OFF:
+            return False
+        if landlock_available():
+            return True
+        if self._mode is SandboxMode.REQUIRED:
+            raise failed(
+                "The model was not run, because this kernel has no Landlock and --sandbox is required. "
+                f"Use a node with Linux 5.13 or later and Landlock enabled. {SKIP_RUN}"
+            )
+        if not self._warned:
+            self._warned = True
+            log.warning("This kernel has no Landlock: a model can read and write what this process can.")
+        return False
+
+    def _exchange(self, order: Order, cancel: Cancellation) -> bytes:
+        runtime = "onnx" if order.task.format is Format.ONNX else "torch"
+        with self._changed:
+            if runtime in self._servers and self._servers[runtime].process.poll() is not None:
+                self._servers.pop(runtime).stop()
+            if runtime not in self._servers:
+                self._servers[runtime] = _Server(runtime)
+            channel = self._servers[runtime].connect()
+            self.tasks_started += 1
+        unsent, answer = memoryview(order.model_dump_json().encode() + b"\n"), b""
+        with channel, suppress(ConnectionError):  # closing it ends the worker
+            channel.settimeout(_POLL_SECONDS)
+            while True:
+                cancel.check()
+                with suppress(TimeoutError):
+                    if unsent:
+                        unsent = unsent[channel.send(unsent) :]
+                    elif block := channel.recv(MIB):
+                        answer += block
+                    else:
+                        break
+        return answer
+
+    def _interpret(self, answer: bytes) -> Findings | None:
+        if not answer:
+            raise TransientError(
+                Reason.INSPECTION_FAILED,
+                "The sandbox stopped unexpectedly; see the operator's log. Retrying.",
+            )
+        head, _, body = answer.partition(b"\n")
+        ending, reply = Ending(head.decode()), None
+        if ending is Ending.FINISHED:
+            with suppress(ValidationError):
+                reply = Reply.model_validate_json(body)
+        seconds, memory = self._limits.max_inspection_seconds, self._limits.max_inspection_memory_bytes
+        if ending is Ending.TOO_SLOW:
+            raise failed(f"The model ran for over {seconds:g} s. Raise --max-inspection-seconds. {SKIP_RUN}")
+        if ending is Ending.TOO_LARGE or (reply and reply.out_of_memory):
+            raise failed(
+                f"The model ran out of memory, with a limit of {memory} bytes. "
+                f"Raise --max-inspection-memory-bytes. {SKIP_RUN}"
+            )
+        if ending is Ending.CRASHED:
+            raise failed(
+                f"The model crashed the process that ran it ({body.decode()}). Export it again, or if it was "
+                f"killed, give the pod as much memory as --max-inspection-memory-bytes allows. {SKIP_RUN}"
+            )
+        if reply is None:
+            raise failed(f"The process that ran the model gave no usable answer. {SKIP_RUN}")
+        if reply.reason:
+            reason = reply.reason if reply.reason in _MODEL_REASONS else Reason.INSPECTION_FAILED
+            raise StallingError(reason, reply.message[:_MAX_MESSAGE])
+        return reply.findings
+
+
+def _take(written: Path, target: Path) -> None:
+    """The worker is gone by now, and its file-size limit bounded what it wrote."""
+    found = written.lstat() if os.path.lexists(written) else None
+    if found is None or not stat.S_ISREG(found.st_mode) or found.st_nlink != 1:
+        raise failed(f"The process that ran the model left no regular file {written.name}. {SKIP_RUN}")
+    written.chmod(FILE_MODE)
+    written.rename(target)

@@ -1,0 +1,62 @@
+"""What crosses the sandbox's boundary. All of it is JSON, and what comes back is not trusted."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from triton_operator.api.spec import Format
+from triton_operator.api.tensors import ModelTest
+from triton_operator.errors import Reason
+from triton_operator.inspection.findings import Example, Findings
+from triton_operator.limits import MIB, Limits
+
+MAX_REPLY_BYTES = MIB
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
+
+
+class Task(_Message):
+    """`inspect` gives findings. `wrap` writes their wrapper to scratch. `test` only succeeds or fails."""
+
+    action: Literal["inspect", "wrap", "test"]
+    format: Format
+    model: Path
+    """The model's main file. Its folder is readable."""
+    examples: tuple[Example, ...] = ()
+    hints: tuple[Example, ...] = ()
+    """The inputs that a config or a test declares, for a file that does not reveal its own."""
+    prefer_hints: bool = False
+    """Over the inputs that a TorchScript file recorded."""
+    findings: Findings | None = None
+    config: str = ""
+    tests: tuple[ModelTest, ...] = ()
+
+
+class Order(_Message):
+    task: Task
+    scratch: Path
+    limits: Limits
+    max_file_bytes: int
+    confine: bool
+    use_landlock: bool
+
+
+class Reply(_Message):
+    findings: Findings | None = None
+    reason: Reason | None = None
+    message: str = ""
+    out_of_memory: bool = False
+
+
+class Ending(StrEnum):
+    """The first line of an answer. The process that watches the model writes it, so it can be trusted."""
+
+    FINISHED = "finished"
+    CRASHED = "crashed"
+    TOO_SLOW = "slow"
+    TOO_LARGE = "large"
+    TOO_TALKATIVE = "talkative"

@@ -1,0 +1,78 @@
+"""What the confined process does with a model."""
+
+import importlib
+import io
+import os
+from dataclasses import replace
+from types import ModuleType
+
+from triton_operator import modelconfig
+from triton_operator.api.spec import Format
+from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection.failures import SKIP_RUN, cause, is_out_of_memory
+from triton_operator.inspection.findings import Findings
+from triton_operator.inspection.model_tests import run_tests
+from triton_operator.sandbox.tasks import Order, Reply
+
+_INSPECTORS = {Format.TORCHSCRIPT: "torchscript", Format.PYTORCH: "eager", Format.ONNX: "onnx"}
+_MAX_THREADS = 4
+
+
+def warm_up(runtime: str) -> None:
+    """Pays once for what every task needs. A confined process may be unable to import this package."""
+    for message in (Order, Reply):
+        message.model_rebuild()
+    if runtime == "onnx":
+        _inspector(Format.ONNX)
+        return
+    import torch
+
+    from triton_operator.inspection import torchscript, wrapper
+    from triton_operator.inspection.findings import Example
+
+    _inspector(Format.PYTORCH)
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    layer = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(1, 2))  # type: ignore[no-untyped-call]
+    saved = io.BytesIO()
+    torch.jit.save(wrapper.wrap(layer, "def forward(self, x: Tensor):\n    return [self.model(x)]\n"), saved)
+    module = torch.jit.load(io.BytesIO(saved.getvalue()))  # type: ignore[no-untyped-call]
+    torchscript.inspect(torchscript.Loaded(module, torch.device("cpu")), [Example("x", "FP32", (1, 2))])
+
+
+def perform(order: Order) -> Reply:
+    try:
+        return Reply(findings=_perform(order))
+    except StallingError as error:
+        return Reply(reason=error.reason, message=error.message)
+    except Exception as error:
+        if is_out_of_memory(error):
+            return Reply(out_of_memory=True)
+        message = f"The model could not be inspected: {type(error).__name__}: {cause(error)}. {SKIP_RUN}"
+        return Reply(reason=Reason.INSPECTION_FAILED, message=message)
+
+
+def _perform(order: Order) -> Findings | None:
+    task, inspector = order.task, _inspector(order.task.format)
+    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    if task.format is Format.ONNX:
+        model = inspector.load(task.model, threads)
+    else:
+        import torch
+
+        torch.set_num_threads(threads)
+        model = inspector.load(task.model)
+    if task.prefer_hints:
+        model = replace(model, record=b"")
+    if task.findings is None:
+        findings: Findings = inspector.inspect(model, task.examples, task.hints)
+        return findings
+    if task.action == "wrap":
+        inspector.save_wrapped(model, task.findings.wrapper, order.scratch / task.model.name)
+    else:
+        config = modelconfig.parse(task.config)
+        run_tests(inspector.runner(model, task.findings), task.findings, config, task.tests)
+    return None
+
+
+def _inspector(model_format: Format) -> ModuleType:
+    return importlib.import_module(f"triton_operator.inspection.{_INSPECTORS[model_format]}")
