@@ -33,16 +33,16 @@ def validate(config: ModelConfig, *, text: str | None = None, origin: str = "con
 
     A problem has a line number if its field is still as `text` has it, and was not merged in.
     """
-    found = list(islice(problems(config), _MAX_REPORTED))
-    if not found:
-        return
+    if found := list(islice(problems(config), _MAX_REPORTED)):
+        raise invalid("\n".join(located(found, config, text, origin)))
+
+
+def located(found: Iterable[Problem], config: ModelConfig, text: str | None, origin: str) -> Iterator[str]:
     entries = outline(normalized(text or ""), origin, allow_placeholders=True)
     written = build(entries, origin)
-    lines = []
     for path, complaint in found:
         line = _line(entries, path) if _section(written, path) == _section(config, path) else None
-        lines.append(f"{origin}{f':{line}' if line else ''}: {dotted(path)}: {complaint}")
-    raise invalid("\n".join(lines))
+        yield f"{origin}{f':{line}' if line else ''}: {dotted(path)}: {complaint}"
 
 
 def served_versions(config: ModelConfig, available: Iterable[int]) -> set[int]:
