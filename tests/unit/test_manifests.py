@@ -113,6 +113,13 @@ def test_scalars_are_read_as_kubectl_reads_them():
     assert repr(next(read_documents(text, "m.yaml")).value) == repr(expected)
 
 
+@pytest.mark.parametrize("escaped", [True, False])
+def test_text_in_json_is_read_exactly(escaped):
+    text = "a\x7f\x85 \u2028 \ufeff😀\\ud83d/\t"
+    content = json.dumps([text], ensure_ascii=escaped).encode()
+    assert next(read_documents(content, "m.json")).value == [text]
+
+
 def test_a_secret_is_decoded_and_string_data_wins(load):
     encoded = base64.b64encode(b"pass\xc3\xa9").decode()
     manifests = load(f"{SECRET}data: {{a: {encoded}, b: {encoded}}}\nstringData: {{b: hunter2}}")
@@ -149,6 +156,12 @@ MISTAKES = {
     "quoted number": (MODEL + "  version: '3'", "9: spec.version: should be a valid integer"),
     "missing field": (MODEL.replace("uri:", "region:"), "7: spec.source.uri: is required"),
     "bare y": (MODEL + "  modelName: y", "9: spec.modelName: must be text; put it in quotes"),
+    "accent": (MODEL.replace("name: sentiment", "name: café"), "4: metadata.name: must be lower-case ASCII"),
+    "scheme": (MODEL.replace("s3:", "https:"), "8: spec.source.uri: must be of the form s3://BUCKET/KEY"),
+    "no-break space": (
+        MODEL.replace("kind: ", "kind:\u00a0"),
+        "3: could not find expected ':' while scanning a simple key at line 2",
+    ),
     "config": (
         MODEL + "  config:\n    input:\n    - name: x\n      dims: [a]",
         "12: spec.config.input[0].dims[0]: expected a whole number",

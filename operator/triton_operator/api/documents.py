@@ -27,7 +27,12 @@ _PLAIN_SCALARS = (
     ("merge", "<<", "<"),
 )
 _BLANK = re.compile(r"\s*")
-_SURROGATES_OR_BACKSLASH = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w", re.IGNORECASE)
+# An escaped backslash is matched so that what follows it is not taken for an escape.
+_UNLIKE_YAML = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|[\x7f-\x9f\u2028\u2029]")
+_HINTS = {
+    "cannot start any token": "indent with spaces, not tabs, and quote text that starts with `, @ or %",
+    "mapping values": "check the indentation, and that a plain space follows each ':' here and above",
+}
 
 
 class DocumentError(Exception):
@@ -105,23 +110,23 @@ def read_documents(content: bytes, file: str) -> Iterator[Document]:
 def _explained(error: yaml.MarkedYAMLError, file: str, first_line: int) -> str:
     line = first_line + (error.problem_mark.line if error.problem_mark else 0)
     context = f" {error.context} at line {first_line + error.context_mark.line}" if error.context_mark else ""
-    hint = "; indent with spaces, not tabs" if "cannot start any token" in str(error.problem) else ""
+    hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
     return f"{file}:{line}: {error.problem}{context}{hint}"
 
 
 def _json_objects(text: str) -> Iterator[tuple[int, bytes]]:
-    """JSON is YAML, but for objects that follow one another and for escaped surrogate pairs."""
+    """JSON is YAML, but for objects that follow one another and for a few characters in strings."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while (blank := _BLANK.match(text, position)) and blank.end() < len(text):
         if text[blank.end()] not in "{[":
             raise ValueError("not JSON")
         end = decoder.raw_decode(text, blank.end())[1]
-        piece = _SURROGATES_OR_BACKSLASH.sub(_joined, text[blank.end() : end])
+        piece = _UNLIKE_YAML.sub(_yaml_escape, text[blank.end() : end])
         yield line + blank[0].count("\n"), piece.encode()
         line, position = line + text.count("\n", position, end), end
 
 
-def _joined(escape: re.Match[str]) -> str:
+def _yaml_escape(escape: re.Match[str]) -> str:
     character = json.loads(f'"{escape[0]}"')
     return f"\\U{ord(character):08x}"
 

@@ -27,6 +27,13 @@ _ADVICE = {
     "missing": "is required",
     "string_type": "must be text; put it in quotes, since YAML reads y, n, on, off and numbers otherwise",
 }
+_FORMS = {
+    "interval": "a duration such as 30s, 5m or 1h30m",
+    "modelName": "ASCII letters, digits, '_', '.' and '-', not starting with '.' or '-'",
+    "name": "lower-case ASCII letters and digits, with '-' or '.' between them",
+    "sha256": "64 hexadecimal digits",
+    "uri": "of the form s3://BUCKET/KEY",
+}
 
 
 class ManifestError(Exception):
@@ -182,6 +189,8 @@ def _validated(model: type[_Model], document: Document) -> _Model:
 
 
 def _problem(error: ErrorDetails) -> str:
+    if error["type"] == "string_pattern_mismatch" and error["loc"][-1] in _FORMS:
+        return f"must be {_FORMS[str(error['loc'][-1])]}"
     return _ADVICE.get(error["type"]) or error["msg"].removeprefix("Value error, ").removeprefix("Input ")
 
 
