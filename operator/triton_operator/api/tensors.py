@@ -67,7 +67,7 @@ class ModelTest(ApiModel):
     outputs: list[Tensor] = Field(min_length=1, max_length=64)
     """Expected outputs; others are ignored. Without data, only the type and shape are compared."""
     tolerance: float = Field(default=1e-4, ge=0)
-    """A floating-point value may differ by this much, or by this fraction of the expected value if that is more."""  # noqa: E501
+    """A floating-point value may differ by this much, or by this fraction of the expected value if that is more."""
 
     @model_validator(mode="after")
     def _inputs_have_data(self) -> Self:

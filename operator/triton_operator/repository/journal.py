@@ -1,4 +1,4 @@
-"""Carries a model's directory through a rollout's stages. The record is written before each, so a crash loses nothing."""
+"""Carries a model's directory through a rollout's stages, writing the record before each."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ class Step:
 
 def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[Step]) -> Record:
     """Makes the staged files durable and writes the journal. Nothing is live yet."""
-    ours = {CONFIG, *record.current.entries()} - set(record.current.foreign) if record.current else set()
+    ours = record.current.own_entries() if record.current else set()
     shelf = store.new_shelf()
     inodes: dict[str, int | None] = {}
     outgoing = store.staging / "outgoing"

@@ -90,6 +90,10 @@ class Revision:
             entries.setdefault(path.partition("/")[0], {})[path] = entry
         return entries
 
+    def own_entries(self) -> set[str]:
+        """The top-level entries that may be deleted, because the source can supply them again."""
+        return {CONFIG, "__pycache__", *self.entries()} - set(self.foreign)
+
 
 @dataclass(frozen=True)
 class Placed:

@@ -79,12 +79,28 @@ def _config_text(live: Path) -> str:
         return ""
 
 
-def survey(live: Path, cancel: Cancellation) -> Revision:
-    """Describes a directory that has no record. Everything in it is foreign."""
+def outline(live: Path) -> Revision:
+    """The config and the version numbers of a directory that has no record. Everything in it is foreign."""
     names = sorted(entry.name for entry in live.iterdir())
-    versions: dict[int, Files] = {
-        int(name): {} for name in names if _VERSION.fullmatch(name) and (live / name).is_dir()
-    }
+    config = _config_text(live)
+    marker = _MARKER.search(config)
+    return Revision(
+        format=Format.OTHER,
+        config=_MARKER.sub("", config),
+        marker=marker[1] if marker else None,
+        versions={
+            int(name): Version("", {})
+            for name in names
+            if _VERSION.fullmatch(name) and (live / name).is_dir()
+        },
+        foreign=tuple(names),
+    )
+
+
+def survey(live: Path, cancel: Cancellation) -> Revision:
+    """The outline, with every file hashed."""
+    revision = outline(live)
+    versions: dict[int, Files] = {number: {} for number in revision.versions}
     shared: Files = {}
     for path in live.rglob("*"):
         relative = path.relative_to(live)
@@ -97,13 +113,5 @@ def survey(live: Path, cancel: Cancellation) -> Revision:
             versions[int(top)][below] = entry
         else:
             shared[str(relative)] = entry
-    config = _config_text(live)
-    marker = _MARKER.search(config)
-    return Revision(
-        format=Format.OTHER,
-        config=_MARKER.sub("", config),
-        marker=marker[1] if marker else None,
-        versions={number: Version(content_digest(files), files) for number, files in versions.items()},
-        shared=shared,
-        foreign=tuple(names),
-    )
+    hashed = {number: Version(content_digest(files), files) for number, files in versions.items()}
+    return replace(revision, versions=hashed, shared=shared)

@@ -2,13 +2,17 @@
 
 import json
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
 import urllib3
 
-_TIMEOUT = 5.0
+_QUICK_TIMEOUT = 2.0
+# A connection can land on the thread that a load is blocking; the next one lands on another.
+_QUICK_RETRIES = urllib3.Retry(total=2, connect=0, redirect=False, allowed_methods=None)
+_SILENCE_SECONDS = 5.0
 _CONNECT_TIMEOUT = 2.0
 # A load occupies one of Triton's few HTTP threads, which also answer inference.
 _CONCURRENT_LOADS = 2
@@ -39,7 +43,8 @@ class Replica:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.confirmed: dict[str, str] = {}
         """By model, the identity of what this server was last seen to load."""
-        self._pool = urllib3.PoolManager(retries=False)
+        self._pool = urllib3.PoolManager(maxsize=32)
+        self._silent_until = 0.0
         self._loads = threading.Semaphore(_CONCURRENT_LOADS)
 
     def request(
@@ -49,8 +54,13 @@ class Replica:
         *,
         body: bytes | None = None,
         headers: dict[str, str] | None = None,
-        timeout: float = _TIMEOUT,
+        timeout: float | None = None,
     ) -> urllib3.BaseHTTPResponse:
+        """Without a timeout, the call is one that Triton answers at once and that is safe to repeat."""
+        unreachable = Unreachable(f"Triton at {self.url} is unreachable")
+        if timeout is None and time.monotonic() < self._silent_until:
+            raise unreachable
+        started = time.monotonic()
         try:
             response = self._pool.request(
                 method,
@@ -58,12 +68,16 @@ class Replica:
                 body=body,
                 # A kept connection stays on one of Triton's threads, which a load may be blocking.
                 headers={"Connection": "close", **(headers or {})},
-                timeout=urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=timeout),
+                timeout=urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=timeout or _QUICK_TIMEOUT),
+                retries=False if timeout else _QUICK_RETRIES,
             )
         except urllib3.exceptions.ReadTimeoutError:
             raise Unreachable(f"Triton at {self.url} gave no answer in {timeout:g}s") from None
         except urllib3.exceptions.HTTPError:
-            raise Unreachable(f"Triton at {self.url} is unreachable") from None
+            if timeout is None and time.monotonic() - started >= _QUICK_TIMEOUT:
+                # Spares every other call of a pass the same wait.
+                self._silent_until = time.monotonic() + _SILENCE_SECONDS
+            raise unreachable from None
         if response.status == 200:
             return response
         try:

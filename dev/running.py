@@ -1,0 +1,53 @@
+"""`triton-operator run` as a child process."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+from dev.process import HOST, Process, answers, free_port
+
+COMMAND = Path(sys.executable).with_name("triton-operator")
+
+
+class Operator:
+    def __init__(
+        self,
+        kubeconfig: Path,
+        volume: Path,
+        log: Path,
+        flags: Sequence[str] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        command: Sequence[str | Path] = (COMMAND,),
+    ) -> None:
+        port = free_port()
+        self.url = f"http://{HOST}:{port}"
+        self.process = Process(
+            [*command, "run", f"--volume={volume}", f"--health-port={port}", *flags],
+            log,
+            {"KUBECONFIG": str(kubeconfig), "AWS_EC2_METADATA_DISABLED": "true", **(env or {})},
+        )
+
+    def start(self, probe: str = "readyz") -> Self:
+        self.process.start().wait_until_ready(lambda: answers(f"{self.url}/{probe}"))
+        return self
+
+    def get(self, path: str) -> urllib3.BaseHTTPResponse:
+        return urllib3.request("GET", f"{self.url}/{path}", retries=False, timeout=10)
+
+    def metric(self, name: str, **labels: str) -> float:
+        families = text_string_to_metric_families(self.get("metrics").data.decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        if not samples:
+            raise KeyError(name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.process.stop()

@@ -1,0 +1,55 @@
+"""The `triton-operator` command."""
+
+import os
+from pathlib import Path
+
+import typer
+
+from triton_operator.cli.importer import import_repository
+from triton_operator.cli.options import fail
+from triton_operator.cli.render import render
+from triton_operator.cli.run import run
+from triton_operator.cli.sync import sync
+from triton_operator.cli.validate import validate
+
+app = typer.Typer(
+    help="Get models from S3 into NVIDIA Triton.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(context_settings={"auto_envvar_prefix": "TRITON_OPERATOR"})(run)
+app.command()(sync)
+app.command()(render)
+app.command()(validate)
+app.command("import")(import_repository)
+
+
+@app.command()
+def crd() -> None:
+    """Print the TritonModel CRD."""
+    from triton_operator.api.crd import render_crd
+
+    print(render_crd(), end="")
+
+
+@app.command(hidden=True)
+def prepare(folder: Path, credentials: Path) -> None:
+    """What a Job runs."""
+    from triton_operator.cancellation import Cancelled
+    from triton_operator.cli.wiring import cancel_on_sigterm
+    from triton_operator.pipeline.handoff import carry_out
+
+    try:
+        report = carry_out(folder, credentials, cancel_on_sigterm())
+    except Cancelled:
+        fail("Interrupted.")
+    if report.prepared is None:
+        fail(f"{report.reason}: {report.message}")
+
+
+def main() -> None:
+    # Triton reads the files under another UID.
+    os.umask(0o022)
+    app()

@@ -1,0 +1,65 @@
+"""Flags that several commands share. Only light imports: every command pays for these at start-up."""
+
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from triton_operator.api import duration
+from triton_operator.sandbox.confinement import SandboxMode
+
+
+def fail(message: object) -> NoReturn:
+    typer.echo(f"error: {message}", err=True)
+    raise typer.Exit(1)
+
+
+def seconds(text: str) -> float:
+    try:
+        return duration.seconds(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _duration(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(parser=seconds, metavar="DURATION", help=text)
+    return option
+
+
+def _limit(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(min=1, help=text, rich_help_panel="Limits")
+    return option
+
+
+Files = Annotated[
+    list[Path],
+    typer.Option("--file", "--filename", "-f", help="Manifests and their Secrets: a file, a folder or -."),
+]
+VolumePath = Annotated[Path, typer.Option("--volume", file_okay=False, help="The root of the shared volume.")]
+Subpath = Annotated[str, typer.Option(help="Triton's model repository, below the volume.")]
+TritonUrls = Annotated[
+    list[str] | None, typer.Option(help="The HTTP address of a Triton replica. Repeatable.")
+]
+LoadTimeout = Annotated[float, _duration("How long one load may take before it is looked at again.")]
+SettleTime = Annotated[
+    float, _duration("How long a changed prefix must stay unchanged; at most spec.interval.")
+]
+StallTime = Annotated[
+    float, _duration("How long the watch or the scheduler may be stuck before /healthz fails.")
+]
+Sandboxing = Annotated[
+    SandboxMode, typer.Option(help="Without Landlock, auto warns and required refuses to run a model.")
+]
+
+S3Endpoint = Annotated[str | None, typer.Option(help="The default endpoint.", rich_help_panel="S3")]
+S3Region = Annotated[str | None, typer.Option(help="The default region.", rich_help_panel="S3")]
+S3CaFile = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="A private CA, as PEM.", rich_help_panel="S3")
+]
+
+MaxFiles = Annotated[int, _limit("Files in a model.")]
+MaxUnpackedBytes = Annotated[int, _limit("The size of a model, unpacked.")]
+MaxConfigBytes = Annotated[int, _limit("The size of a config.pbtxt.")]
+MaxTensorElements = Annotated[int, _limit("Elements in an example tensor.")]
+MaxInspectionSeconds = Annotated[float, _limit("Time for one run of a model in the sandbox.")]
+MaxInspectionMemoryBytes = Annotated[int, _limit("Memory for one run of a model in the sandbox.")]

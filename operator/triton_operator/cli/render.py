@@ -1,0 +1,63 @@
+"""`render`: the config that would be published."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import typer
+
+from triton_operator.cli import options
+from triton_operator.limits import Limits
+from triton_operator.sandbox.confinement import SandboxMode
+
+
+def render(
+    files: options.Files,
+    sandbox: options.Sandboxing = SandboxMode.AUTO,
+    s3_endpoint: options.S3Endpoint = None,
+    s3_region: options.S3Region = None,
+    s3_ca_file: options.S3CaFile = None,
+) -> None:
+    """Pull and check each model in a temporary folder, and print its config. The reasoning goes to stderr."""
+    from triton_operator.cancellation import Cancellation
+    from triton_operator.cli.wiring import read_manifests
+    from triton_operator.errors import ModelError
+    from triton_operator.pipeline.ownership import check_name
+    from triton_operator.pipeline.prepare import PrepareRequest, prepare
+    from triton_operator.pipeline.reconcile import look_at_source
+    from triton_operator.pipeline.standalone import FileSurroundings
+    from triton_operator.repository.volume import Volume
+    from triton_operator.sandbox.runner import Sandbox
+    from triton_operator.sources.access import AccessPolicy
+
+    manifests, limits = read_manifests(files), Limits()
+    policy = AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True)
+    refused = False
+    with closing(Sandbox(sandbox, limits)) as confinement:
+        for resource in manifests.models:
+            owner = resource.metadata.owner
+            with tempfile.TemporaryDirectory() as folder, closing(Volume(Path(folder))) as volume:
+                try:
+                    check_name(resource.model_name)
+                    volume.open()
+                    access, listing = look_at_source(
+                        resource, policy, limits, FileSurroundings(resource, manifests)
+                    )
+                    request = PrepareRequest(
+                        volume.root, volume.subpath, resource.model_name, resource.spec, limits, listing
+                    )
+                    revision = prepare(
+                        request, access, confinement, lambda done, total: None, Cancellation()
+                    ).revision
+                except (ModelError, OSError) as caught:
+                    error = volume.explain(caught) if isinstance(caught, OSError) else caught
+                    typer.echo(f"{owner}: {error.reason}: {error}", err=True)
+                    refused = True
+                    continue
+            for note in revision.notes:
+                typer.echo(f"{owner}: {note}", err=True)
+            if len(manifests.models) > 1:
+                print(f"# {owner}")
+            print(revision.config, end="")
+    if refused:
+        raise typer.Exit(1)

@@ -1,0 +1,98 @@
+"""`sync`: the pipeline once, with no cluster."""
+
+import json
+import sys
+from contextlib import ExitStack, closing
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from triton_operator.cli import options
+from triton_operator.limits import Limits
+from triton_operator.sandbox.confinement import SandboxMode
+
+
+class Output(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def sync(
+    files: options.Files,
+    volume: options.VolumePath,
+    repository_subpath: options.Subpath = "repository",
+    triton_url: options.TritonUrls = None,
+    output: Annotated[
+        Output, typer.Option("--output", "-o", help="json prints the resources with their status.")
+    ] = Output.TEXT,
+    load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
+    sandbox: options.Sandboxing = SandboxMode.AUTO,
+    s3_endpoint: options.S3Endpoint = None,
+    s3_region: options.S3Region = None,
+    s3_ca_file: options.S3CaFile = None,
+    max_files: options.MaxFiles = Limits.max_files,
+    max_unpacked_bytes: options.MaxUnpackedBytes = Limits.max_unpacked_bytes,
+    max_config_bytes: options.MaxConfigBytes = Limits.max_config_bytes,
+    max_tensor_elements: options.MaxTensorElements = Limits.max_tensor_elements,
+    max_inspection_seconds: options.MaxInspectionSeconds = Limits.max_inspection_seconds,
+    max_inspection_memory_bytes: options.MaxInspectionMemoryBytes = Limits.max_inspection_memory_bytes,
+) -> None:
+    """Publish the models in some manifests, once, with no cluster. Exits 0 only if all are Ready."""
+    from triton_operator.cancellation import Cancelled
+    from triton_operator.cli.wiring import cancel_on_sigterm, read_manifests, setup_digest
+    from triton_operator.pipeline.context import Runtime
+    from triton_operator.pipeline.prepare import LocalExecutor
+    from triton_operator.pipeline.standalone import sync_all
+    from triton_operator.repository.volume import Volume, VolumeBusy
+    from triton_operator.sandbox.runner import Sandbox
+    from triton_operator.serving.fleet import Fleet
+    from triton_operator.sources.access import AccessPolicy
+
+    manifests = read_manifests(files)
+    limits = Limits(
+        max_files,
+        max_unpacked_bytes,
+        max_config_bytes,
+        max_tensor_elements,
+        max_inspection_seconds,
+        max_inspection_memory_bytes,
+    )
+    with ExitStack() as stack:
+        try:
+            runtime = Runtime(
+                stack.enter_context(closing(Volume(volume, repository_subpath))),
+                LocalExecutor(stack.enter_context(closing(Sandbox(sandbox, limits)))),
+                AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True),
+                limits,
+                Fleet(triton_url, load_timeout) if triton_url else None,
+                setup=setup_digest(sandbox),
+            )
+        except ValueError as error:
+            options.fail(error)
+        listener = None
+        if sys.stderr.isatty():
+            from triton_operator.cli.progress import progress_bars
+
+            listener = stack.enter_context(progress_bars())
+        try:
+            resources = sync_all(manifests, runtime, cancel_on_sigterm(), listener)
+        except VolumeBusy as error:
+            options.fail(f"{error} Stop it first, or apply the manifests to its cluster.")
+        except Cancelled:
+            options.fail("Interrupted. The same command resumes.")
+
+    if output is Output.JSON:
+        print(json.dumps([resource.to_json() for resource in resources], indent=2))
+    for resource in resources:
+        ready = resource.status.condition("Ready")
+        assert ready
+        if ready.status != "True":
+            typer.echo(f"{resource.metadata.owner}: {ready.reason}: {ready.message}", err=True)
+        elif output is Output.TEXT:
+            typer.echo(f"{resource.metadata.owner}: Ready: {ready.message}")
+        source = resource.status.condition("SourceAvailable")
+        if ready.status == "True" and source and source.status == "False":
+            typer.echo(f"{resource.metadata.owner}: warning: {source.reason}: {source.message}", err=True)
+    if not all(resource.status.holds("Ready") for resource in resources):
+        raise typer.Exit(1)

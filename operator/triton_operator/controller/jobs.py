@@ -1,0 +1,173 @@
+"""Runs `prepare` as a Kubernetes Job that writes to staging on the shared volume."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from triton_operator.cancellation import Cancellation, Cancelled
+from triton_operator.controller import job_states
+from triton_operator.controller.job_template import JobTemplate, credentials_secret
+from triton_operator.controller.kube import ApiError, Json, Kube
+from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.pipeline.audit import audit
+from triton_operator.pipeline.handoff import ORDER, PROGRESS, REPORT, Order, Report
+from triton_operator.pipeline.prepare import LocalExecutor, Prepared, PrepareRequest
+from triton_operator.repository.files import write_atomically
+from triton_operator.sandbox.confinement import SandboxMode
+from triton_operator.sources.access import Access
+
+_POLL_SECONDS = 0.5
+_RELEASE_SECONDS = 60.0
+
+
+class JobExecutor:
+    def __init__(
+        self, kube: Kube, template: JobTemplate, sandbox: SandboxMode, max_jobs: int, local: LocalExecutor
+    ) -> None:
+        self._kube, self._template, self._sandbox, self._max_jobs = kube, template, sandbox, max_jobs
+        self._local = local
+        self._jobs = f"/apis/batch/v1/namespaces/{template.namespace}/jobs"
+        self._core = f"/api/v1/namespaces/{template.namespace}"
+        self._head_of_queue = threading.Lock()
+        self.downloaded_bytes = 0
+
+    def prepare(
+        self,
+        request: PrepareRequest,
+        access: Access | None,
+        progress: Callable[[int, int], None],
+        waiting: Callable[[str], None],
+        cancel: Cancellation,
+    ) -> Prepared:
+        if access is None:  # An ensemble without a source has nothing to pull or run.
+            self.release(request.name)
+            return self._local.prepare(request, access, progress, waiting, cancel)
+        folder = request.store.staging / "job"
+        try:
+            job = self._start(request, access, folder, waiting, cancel)
+            report = self._follow(job, request.name, folder, progress, waiting, cancel)
+        except Cancelled:
+            if not cancel.resumable:
+                self.release(request.name)
+            raise
+        except ModelError:
+            self.release(request.name)
+            raise
+        except ApiError as error:
+            if error.status in (400, 403, 404, 422):
+                raise StallingError(
+                    Reason.JOB_FAILED, f"{error}. Correct the Job template, the quota or the operator's RBAC."
+                ) from None
+            raise
+        self.release(request.name)
+        self.downloaded_bytes += report.downloaded_bytes
+        if report.prepared is None:
+            raise (StallingError if report.stalling else TransientError)(report.reason, report.message)
+        try:
+            return audit(request, report.prepared, cancel)
+        except TransientError:
+            request.store.discard(request.store.staging)
+            raise
+
+    def release(self, model: str) -> None:
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while (jobs := self._list(self._jobs, model)) or self._list(f"{self._core}/pods", model):
+            for job in jobs:
+                if "deletionTimestamp" not in job["metadata"]:
+                    self._ignoring(
+                        404,
+                        "DELETE",
+                        f"{self._jobs}/{job['metadata']['name']}",
+                        {"propagationPolicy": "Foreground"},
+                    )
+            if time.monotonic() > deadline:
+                raise TransientError(
+                    Reason.JOB_FAILED,
+                    f"The pod of an earlier Job for {model!r} is still there and may be writing. This waits for it.",
+                )
+            time.sleep(_POLL_SECONDS / 5)
+
+    def _start(
+        self,
+        request: PrepareRequest,
+        access: Access,
+        folder: Path,
+        waiting: Callable[[str], None],
+        cancel: Cancellation,
+    ) -> Json:
+        order = TypeAdapter(Order).dump_json(Order(request, self._sandbox)).decode()
+        name = self._template.name(request.name, order)
+        job = self._kube.find(f"{self._jobs}/{name}")
+        if job is None or "deletionTimestamp" in job["metadata"] or not (folder / ORDER).exists():
+            self.release(request.name)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            write_atomically(folder / ORDER, order)
+            with self._turn(waiting, cancel):
+                job = self._kube.call("POST", self._jobs, self._template.job(name, request.name, folder))
+        # Also for an adopted Job: the operator may have died between the two calls.
+        secret = credentials_secret(job, TypeAdapter(Access).dump_json(access).decode())
+        self._ignoring(409, "POST", f"{self._core}/secrets", secret)
+        return job
+
+    @contextmanager
+    def _turn(self, waiting: Callable[[str], None], cancel: Cancellation) -> Iterator[None]:
+        """Counts Jobs in the cluster, not in this process, so that the bound holds across a restart."""
+        waiting(f"Waiting for its turn: at most {self._max_jobs} Jobs run at once (--max-jobs).")
+        while not self._head_of_queue.acquire(timeout=_POLL_SECONDS):
+            cancel.check()
+        try:
+            while sum(not job_states.finished(job) for job in self._list(self._jobs)) >= self._max_jobs:
+                cancel.sleep(_POLL_SECONDS)
+            cancel.check()
+            yield
+        finally:
+            self._head_of_queue.release()
+
+    def _follow(
+        self,
+        job: Json,
+        model: str,
+        folder: Path,
+        progress: Callable[[int, int], None],
+        waiting: Callable[[str], None],
+        cancel: Cancellation,
+    ) -> Report:
+        name, obstacle = job["metadata"]["name"], None
+        while True:
+            pods = self._list(f"{self._core}/pods", model)
+            if job_states.finished(job):
+                try:
+                    return TypeAdapter(Report).validate_json((folder / REPORT).read_bytes())
+                except (FileNotFoundError, ValidationError):
+                    raise job_states.failure(job, pods, obstacle) from None
+            if error := job_states.hopeless(job, pods):
+                raise error
+            # At a deadline the pod goes before the Job says why.
+            if pods or not any(key in job.get("status", {}) for key in ("failed", "succeeded", "conditions")):
+                obstacle = job_states.obstacle(job, pods)
+            waiting(obstacle or f"The Job {name} is running.")
+            with suppress(FileNotFoundError, ValueError):
+                done, total = map(int, (folder / PROGRESS).read_text().split())
+                progress(done, total)
+            cancel.sleep(_POLL_SECONDS)
+            found = self._kube.find(f"{self._jobs}/{name}")
+            if found is None:
+                raise TransientError(Reason.JOB_FAILED, f"The Job {name} was deleted. It is run again.")
+            job = found
+
+    def _list(self, path: str, model: str | None = None) -> list[Json]:
+        selector = ",".join(f"{key}={value}" for key, value in self._template.labels(model).items())
+        return list(self._kube.items(path, labelSelector=selector))
+
+    def _ignoring(self, status: int, method: str, path: str, body: Json) -> None:
+        try:
+            self._kube.call(method, path, body)
+        except ApiError as error:
+            if error.status != status:
+                raise

@@ -1,0 +1,106 @@
+"""The Kubernetes API as plain JSON. The client's typed models cost more CPU and memory than they give."""
+
+import json
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import urllib3
+from kubernetes import client, config
+
+from triton_operator.api.resource import API_VERSION, PLURAL
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+_TIMEOUTS = (5, 20)
+_CONCURRENT_CALLS = 16
+_PAGE_SIZE = 250
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+class ApiError(Exception):
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        """None if the API server did not answer."""
+
+
+def models_path(namespace: str | None, name: str = "") -> str:
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    return f"/apis/{API_VERSION}{scope}/{PLURAL}/{name}".rstrip("/")
+
+
+class Kube:
+    def __init__(self) -> None:
+        self._calls = threading.Semaphore(_CONCURRENT_CALLS)
+        self._client = _log_in()
+
+    def call(
+        self, method: str, path: str, body: object = None, accept: str = "application/json", **query: str
+    ) -> Json:
+        with self._calls:
+            status, data = self._send(method, path, body, accept, query)
+            if status == 401:  # The token may have been rotated.
+                self._client = _log_in()
+                status, data = self._send(method, path, body, accept, query)
+        try:
+            answer: Json = json.loads(data)
+        except ValueError:
+            answer = {"message": data.decode(errors="replace").strip()}
+        if status >= 300:
+            raise ApiError(status, f"{method} {path}: {answer.get('message')}")
+        return answer
+
+    def _send(
+        self, method: str, path: str, body: object, accept: str, query: dict[str, str]
+    ) -> tuple[int, bytes]:
+        content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
+        request = self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": accept, "Content-Type": content_type},
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = self._client.call_api(*request[:3], body=body, _request_timeout=_TIMEOUTS)
+            return response.status, response.read()
+        except (urllib3.exceptions.HTTPError, client.ApiException) as error:
+            raise ApiError(None, f"{method} {path}: the API server did not answer: {error}") from None
+
+    def find(self, path: str) -> Json | None:
+        try:
+            return self.call("GET", path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def items(self, path: str, *, metadata_only: bool = False, **query: str) -> Iterator[Json]:
+        accept = _METADATA_ONLY if metadata_only else "application/json"
+        query["limit"] = str(_PAGE_SIZE)
+        while True:
+            page = self.call("GET", path, None, accept, **query)
+            yield from page["items"] or ()
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+
+def _log_in() -> Any:
+    configuration = client.Configuration()
+    try:
+        config.load_incluster_config(configuration)
+    except config.ConfigException:
+        try:
+            config.load_kube_config(client_configuration=configuration)
+        except config.ConfigException as error:
+            raise ApiError(
+                401, f"No cluster is configured. Run in a pod, or set KUBECONFIG. ({error})"
+            ) from None
+    configuration.connection_pool_maxsize = _CONCURRENT_CALLS
+    configuration.retries = urllib3.Retry(total=1, redirect=False)
+    return client.ApiClient(configuration)

@@ -1,0 +1,193 @@
+"""One pass for one resource: read it, run the pipeline, write the result, and say when to come back."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from triton_operator.api import duration
+from triton_operator.api.resource import FINALIZER, Metadata, TritonModel
+from triton_operator.api.spec import Spec
+from triton_operator.api.status import Status
+from triton_operator.cancellation import Cancellation, Cancelled
+from triton_operator.controller.claims import Claims
+from triton_operator.controller.kube import ApiError, Json, Kube, models_path
+from triton_operator.controller.metrics import Metrics
+from triton_operator.controller.reporting import ClusterSurroundings
+from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.pipeline import status as statuses
+from triton_operator.pipeline.context import Runtime
+from triton_operator.pipeline.deletion import finalize
+from triton_operator.pipeline.reconcile import reconcile
+from triton_operator.repository.volume import VolumeBusy
+
+logger = logging.getLogger(__name__)
+
+_QUICK_RETRY_SECONDS = 30.0
+# Retrying these repeats a download, a copy or a Job.
+_COSTLY = (
+    Reason.CHECKSUM_MISMATCH,
+    Reason.INSUFFICIENT_SPACE,
+    Reason.DEPENDENCY_NOT_READY,
+    Reason.JOB_FAILED,
+    Reason.INTERNAL_ERROR,
+)
+
+
+@dataclass
+class Attempt:
+    """Shared between the scheduler and the thread that runs the pass."""
+
+    key: str
+    cancel: Cancellation = field(default_factory=Cancellation)
+    metadata: Metadata | None = None
+    surroundings: ClusterSurroundings | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    wait: float | None = None
+    """Until the next pass; None for no more than the next change."""
+    failed: bool = False
+    """Back off, up to `wait`."""
+    gone: bool = False
+    model: str | None = None
+    fingerprint: object = None
+    """When it differs from the last pass's, resources that depend on the model are woken."""
+    depends_on: frozenset[str] = frozenset()
+
+
+class Passes:
+    def __init__(self, kube: Kube, claims: Claims, runtime: Runtime, metrics: Metrics) -> None:
+        self._kube, self._claims, self._runtime, self._metrics = kube, claims, runtime, metrics
+
+    def run(self, attempt: Attempt) -> Result:
+        started = time.monotonic()
+        try:
+            result = self._run(attempt)
+            label = "error" if result.failed else "success"
+        except Cancelled:
+            result, label = Result(wait=0), "cancelled"
+        except (ApiError, VolumeBusy) as error:
+            # A rejected patch means that the resource changed under us, which is routine.
+            routine = isinstance(error, ApiError) and error.status in (404, 409, 422)
+            logger.log(logging.INFO if routine else logging.WARNING, "%s: %s", attempt.key, error)
+            result, label = Result(_QUICK_RETRY_SECONDS, failed=True), "error"
+        except Exception:
+            logger.exception("%s: the pass failed", attempt.key)
+            result, label = Result(_QUICK_RETRY_SECONDS, failed=True), "error"
+        self._metrics.passes.labels(label).inc()
+        self._metrics.durations.observe(time.monotonic() - started)
+        return result
+
+    def _run(self, attempt: Attempt) -> Result:
+        # Always read afresh: after a gap, a watch says nothing about what was deleted.
+        body = self._kube.find(models_path(*attempt.key.split("/")))
+        if body is None:
+            return self._gone(attempt.key)
+        self._claims.note(body)
+        resource, invalid = _parse(body)
+        attempt.metadata = resource.metadata
+        attempt.cancel.check()
+        surroundings = attempt.surroundings = ClusterSurroundings(
+            resource, self._kube, self._claims, self._metrics
+        )
+        try:
+            if resource.metadata.deletion_timestamp:
+                return self._delete(resource, surroundings, attempt.cancel)
+            if FINALIZER not in resource.metadata.finalizers:
+                self._set_finalizers(resource.metadata, [*resource.metadata.finalizers, FINALIZER])
+            if resource.spec.suspend:
+                surroundings.write(statuses.suspended(resource))
+                self._metrics.set_state(attempt.key, "suspended")
+                return Result()
+            if invalid:
+                raise invalid
+            return self._reconcile(resource, surroundings, attempt.cancel)
+        except (Cancelled, ApiError, VolumeBusy):
+            raise
+        except ModelError as error:
+            problem = error
+        except Exception as error:
+            logger.exception("%s: the pass failed", attempt.key)
+            message = f"The operator failed with {type(error).__name__}. Its log has the details."
+            problem = TransientError(Reason.INTERNAL_ERROR, message)
+        wait = self._conclude(surroundings, surroundings.block(problem), problem)
+        ensembles = frozenset(self._runtime.volume.ensembles_using(resource.model_name))
+        return Result(wait, failed=True, depends_on=ensembles)
+
+    def _reconcile(
+        self, resource: TritonModel, surroundings: ClusterSurroundings, cancel: Cancellation
+    ) -> Result:
+        outcome = reconcile(resource, self._runtime, surroundings, cancel)
+        status = surroundings.conclude(outcome)
+        wait = self._conclude(surroundings, status, outcome.problem)
+        return Result(
+            outcome.retry_after or wait,
+            failed=outcome.problem is not None and not outcome.retry_after,
+            model=resource.model_name,
+            fingerprint=(outcome.published and outcome.published.identity, status.holds("Ready")),
+            depends_on=outcome.depends_on,
+        )
+
+    def _conclude(
+        self, surroundings: ClusterSurroundings, status: Status, problem: ModelError | None
+    ) -> float:
+        resource = surroundings.resource
+        state = "stalled" if status.holds("Stalled") else "ready" if status.holds("Ready") else "reconciling"
+        self._metrics.set_state(resource.metadata.owner, state)
+        interval = duration.seconds(resource.spec.interval)
+        if problem is None:
+            return interval
+        self._metrics.errors.labels(problem.reason).inc()
+        surroundings.warn_once(problem.reason, problem.message)
+        return interval if problem.reason in _COSTLY else min(interval, _QUICK_RETRY_SECONDS)
+
+    def _delete(
+        self, resource: TritonModel, surroundings: ClusterSurroundings, cancel: Cancellation
+    ) -> Result:
+        metadata = resource.metadata
+        if FINALIZER in metadata.finalizers:
+            finalize(resource, self._runtime, surroundings, cancel)
+            self._set_finalizers(metadata, [name for name in metadata.finalizers if name != FINALIZER])
+            logger.info("%s: deleted", metadata.owner, extra={"resource": metadata.owner})
+        return self._gone(metadata.owner)
+
+    def _gone(self, key: str) -> Result:
+        model = self._claims.model_of(key)
+        self._claims.drop(key)
+        self._metrics.set_state(key, None)
+        return Result(gone=True, model=model)
+
+    def _set_finalizers(self, metadata: Metadata, finalizers: list[str]) -> None:
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": metadata.resource_version},
+            {"op": "add", "path": "/metadata/finalizers", "value": finalizers},
+        ]
+        self._kube.call("PATCH", models_path(metadata.namespace, metadata.name), patch)
+
+
+def _parse(body: Json) -> tuple[TritonModel, StallingError | None]:
+    """The CRD cannot state every rule. A spec that breaks one must still be reported on and be deletable."""
+    try:
+        status = Status.model_validate(body.get("status", {}))
+    except ValidationError:
+        status = Status()
+    metadata = Metadata.model_validate(body["metadata"])
+    try:
+        return TritonModel(metadata=metadata, spec=Spec.model_validate(body["spec"]), status=status), None
+    except ValidationError as error:
+        problems = "; ".join(
+            f"{'.'.join(map(str, ('spec', *each['loc'])))}: {each['msg'].removeprefix('Value error, ')}"
+            for each in error.errors()
+        )
+    essentials = {
+        name: body["spec"][name]
+        for name in ("modelName", "suspend", "deletionPolicy")
+        if name in body["spec"]
+    }
+    resource = TritonModel.model_construct(
+        metadata=metadata, spec=Spec.model_construct(**essentials), status=status
+    )
+    return resource, StallingError(Reason.INVALID_CONFIG, f"{problems}.")

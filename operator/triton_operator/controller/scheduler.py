@@ -1,0 +1,147 @@
+"""One loop for each resource: a pass at a time, woken by changes, and preempted by an edit or a delete."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from threading import Thread
+
+from triton_operator.api.resource import ADOPT, REQUESTED_AT
+from triton_operator.controller.claims import key_of
+from triton_operator.controller.kube import Json
+from triton_operator.controller.passes import Attempt, Result
+
+# Passes that compute are bounded, since more of them only share the interpreter. One that outlasts its
+# head start is waiting on a transfer or a server, and gives its place up so that small models can pass.
+_STARTING_PASSES = 4
+_HEAD_START_SECONDS = 0.4
+_MAX_PASSES = 512
+_FIRST_REPORT_SECONDS = 0.6
+_REPORT_SECONDS = 2.0
+_JITTER = 0.1
+
+
+def trigger_of(body: Json) -> tuple[object, ...]:
+    """What warrants a pass. The operator's own writes do not change it."""
+    metadata = body["metadata"]
+    annotations = metadata.get("annotations") or {}
+    return (
+        metadata["uid"],
+        metadata["generation"],
+        *(annotations.get(key) for key in (*REQUESTED_AT, ADOPT)),
+    )
+
+
+@dataclass
+class _Worker:
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    trigger: tuple[object, ...] = ()
+    attempt: Attempt | None = None
+    last: Result = field(default_factory=Result)
+    changed_meanwhile: set[str] = field(default_factory=set)
+    task: asyncio.Task[None] | None = None
+
+
+class Scheduler:
+    def __init__(self, run_pass: Callable[[Attempt], Result]) -> None:
+        self._run_pass = run_pass
+        self._workers: dict[str, _Worker] = {}
+        self._starting = asyncio.Semaphore(_STARTING_PASSES)
+        self._running = asyncio.Semaphore(_MAX_PASSES)
+        self._stopping = False
+        self._queued = 0
+        self._last_movement = time.monotonic()
+
+    def observe(self, body: Json, *, deleted: bool = False) -> None:
+        key, trigger = key_of(body), trigger_of(body)
+        worker = self._workers.get(key)
+        if self._stopping or (worker and worker.trigger == trigger and not deleted):
+            return
+        if worker is None:
+            worker = self._workers[key] = _Worker()
+            worker.task = asyncio.create_task(self._loop(key, worker))
+        worker.trigger = trigger
+        worker.wake.set()
+        if attempt := worker.attempt:
+            seen, now = attempt.metadata, body["metadata"]
+            if deleted or seen is None or seen.uid != now["uid"] or seen.generation < now["generation"]:
+                attempt.cancel.cancel()
+
+    def wake(self, keys: Iterable[str] | None = None) -> None:
+        for key in self._workers if keys is None else keys:
+            if worker := self._workers.get(key):
+                worker.wake.set()
+
+    def keys(self) -> set[str]:
+        return set(self._workers)
+
+    def stuck_for(self) -> float:
+        """How long passes have been queued without one starting."""
+        return time.monotonic() - self._last_movement if self._queued else 0
+
+    async def stop(self, grace: float) -> None:
+        """A pass that outlasts the grace is abandoned, which the journal allows at any instant."""
+        self._stopping = True
+        for worker in self._workers.values():
+            worker.wake.set()
+            if worker.attempt:
+                worker.attempt.cancel.cancel(resumable=True)
+        if tasks := [worker.task for worker in self._workers.values() if worker.task]:
+            await asyncio.wait(tasks, timeout=grace)
+
+    async def _loop(self, key: str, worker: _Worker) -> None:
+        failures = 0
+        while not self._stopping:
+            trigger = worker.trigger
+            result = await self._pass(key, worker)
+            if result.model and (result.gone or result.fingerprint != worker.last.fingerprint):
+                self._announce(result.model, worker)
+            if worker.changed_meanwhile & result.depends_on:
+                worker.wake.set()
+            worker.last = result
+            if result.gone and not worker.wake.is_set():
+                del self._workers[key]
+                return
+            failures = failures + 1 if result.failed else 0
+            wait = min(result.wait, 2 ** min(failures - 1, 20)) if result.wait and failures else result.wait
+            with suppress(TimeoutError):
+                await asyncio.wait_for(worker.wake.wait(), wait and wait * random.uniform(1, 1 + _JITTER))
+            if worker.trigger != trigger:
+                failures = 0
+
+    def _announce(self, model: str, origin: _Worker) -> None:
+        for worker in self._workers.values():
+            if worker is not origin and worker.attempt:
+                worker.changed_meanwhile.add(model)
+            elif worker is not origin and model in worker.last.depends_on:
+                worker.wake.set()
+
+    async def _pass(self, key: str, worker: _Worker) -> Result:
+        if not self._queued:
+            self._last_movement = time.monotonic()
+        self._queued += 1
+        async with self._running:
+            async with self._starting:
+                self._queued -= 1
+                self._last_movement = time.monotonic()
+                if self._stopping:
+                    return Result()
+                worker.wake.clear()
+                worker.changed_meanwhile.clear()
+                attempt = worker.attempt = Attempt(key)
+                future: Future[Result] = Future()
+                Thread(
+                    target=lambda: future.set_result(self._run_pass(attempt)), name=key, daemon=True
+                ).start()
+                done = asyncio.wrap_future(future)
+                await asyncio.wait([done], timeout=_HEAD_START_SECONDS)
+            pause = _FIRST_REPORT_SECONDS
+            while not (await asyncio.wait([done], timeout=pause))[0]:
+                if attempt.surroundings:
+                    await asyncio.to_thread(attempt.surroundings.flush)
+                pause = _REPORT_SECONDS
+        worker.attempt = None
+        return done.result()

@@ -1,0 +1,172 @@
+"""The running operator: start-up, Kopf's watch, the background loops and shutdown."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.controller.claims import Claims, key_of
+from triton_operator.controller.health import Health
+from triton_operator.controller.kube import ApiError, Json, Kube
+from triton_operator.controller.metrics import Metrics
+from triton_operator.controller.passes import Passes
+from triton_operator.controller.replicas import ReplicaMonitor
+from triton_operator.controller.resync import Resync
+from triton_operator.controller.scheduler import Scheduler
+from triton_operator.controller.watch import Watcher
+from triton_operator.errors import ModelError
+from triton_operator.pipeline.context import Runtime
+from triton_operator.repository.volume import VolumeBusy
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1.0
+_SWEEP_SECONDS = 300.0
+_RESYNCS_PER_STALL = 6
+_SHUTDOWN_SECONDS = 10.0
+
+
+class StartupError(Exception):
+    pass
+
+
+class Service:
+    def __init__(
+        self,
+        kube: Kube,
+        runtime: Runtime,
+        namespaces: Sequence[str],
+        monitor: ReplicaMonitor | None,
+        metrics: Metrics,
+        stall_seconds: float,
+    ) -> None:
+        self._runtime, self._namespaces, self._monitor = runtime, namespaces, monitor
+        self._stall_seconds = stall_seconds
+        self._claims = Claims(namespaces)
+        self._resync = Resync(kube, namespaces)
+        self._scheduler = Scheduler(Passes(kube, self._claims, runtime, metrics).run)
+        self.health = Health(stall_seconds)
+        self.health.delays |= {"watch": self._resync.stuck_for, "scheduler": self._scheduler.stuck_for}
+
+    async def run(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        loops = [asyncio.create_task(self._every(_TICK_SECONDS, self._beat))]
+        try:
+            await self._start()
+            loops.append(
+                asyncio.create_task(self._every(self._stall_seconds / _RESYNCS_PER_STALL, self._relist))
+            )
+            loops.append(
+                asyncio.create_task(self._every(_SWEEP_SECONDS, lambda: asyncio.to_thread(self._sweep), 0))
+            )
+            if self._monitor:
+                loops.append(asyncio.create_task(self._every(_TICK_SECONDS, self._follow_replicas, 0)))
+            self.health.not_ready = None
+            logger.info("Watching %s.", ", ".join(self._namespaces) or "all namespaces")
+            await self._watch()
+        except asyncio.CancelledError:
+            logger.info("Shutting down.")
+        finally:
+            self.health.not_ready = "stopping"
+            for loop in loops:
+                loop.cancel()
+            await self._scheduler.stop(_SHUTDOWN_SECONDS)
+
+    async def _start(self) -> None:
+        while True:
+            try:
+                try:
+                    await asyncio.to_thread(self._runtime.volume.open)
+                except OSError as error:  # Each pass tries again, and tells its resource.
+                    logger.error("%s", self._runtime.volume.explain(error))
+                if self._monitor:
+                    await asyncio.to_thread(self._monitor.discover)
+                    await asyncio.to_thread(self._monitor.changed_models)
+                # Every claim must be known before any pass settles one.
+                bodies = await asyncio.to_thread(self._resync.list_all, metadata_only=False)
+                break
+            except (VolumeBusy, ApiError) as error:
+                status = error.status if isinstance(error, ApiError) else None
+                if status == 404:
+                    raise StartupError(
+                        "The TritonModel CRD is not installed. Run: triton-operator crd | kubectl apply -f -"
+                    ) from None
+                if status in (401, 403):
+                    raise StartupError(f"{error}. Check the operator's credentials and RBAC.") from None
+                if self.health.not_ready != str(error):
+                    logger.warning("Waiting. %s", error)
+                self.health.not_ready = str(error)
+                await asyncio.sleep(_TICK_SECONDS)
+        for body in bodies:
+            self._claims.note(body)
+        for body in bodies:
+            self._scheduler.observe(body)
+
+    async def _watch(self) -> None:
+        """Kopf gets a thread and a loop of its own, because it cancels every task in its loop when it stops."""
+        loop = asyncio.get_running_loop()
+        watcher = Watcher(
+            self._namespaces, lambda body, deleted: loop.call_soon_threadsafe(self._on_event, body, deleted)
+        )
+        watcher.start()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            watcher.stop()
+
+    def _on_event(self, body: Json, deleted: bool) -> None:
+        self._resync.watched(body, deleted=deleted)
+        if not deleted:
+            self._claims.note(body)
+        self._scheduler.observe(body, deleted=deleted)
+
+    async def _beat(self) -> None:
+        self.health.beat()
+
+    async def _relist(self) -> None:
+        bodies = await asyncio.to_thread(self._resync.list_all, metadata_only=True)
+        self._resync.compare(bodies)
+        for body in bodies:
+            self._scheduler.observe(body)
+        self._scheduler.wake(self._scheduler.keys() - {key_of(body) for body in bodies})
+
+    async def _follow_replicas(self) -> None:
+        assert self._monitor
+        with suppress(ApiError):  # The replicas that are known still matter.
+            await asyncio.to_thread(self._monitor.discover)
+        models = await asyncio.to_thread(self._monitor.changed_models)
+        self._scheduler.wake(
+            None if models is None else [key for model in models for key in self._claims.owners(model)]
+        )
+
+    def _sweep(self) -> None:
+        """Reclaims what belongs to no resource any more, and files that were busy when they were deleted."""
+        volume = self._runtime.volume
+        for model in volume.staged_models():
+            if self._claims.owners(model):
+                continue
+            with suppress(ModelError), volume.exclusive(model, Cancellation()):
+                store = volume.store(model)
+                record = store.read()
+                if not (record and record.rollout):
+                    self._runtime.executor.release(model)
+                    store.discard(store.staging)
+        volume.empty_trash()
+
+    async def _every(
+        self, seconds: float, work: Callable[[], Awaitable[None]], first: float | None = None
+    ) -> None:
+        await asyncio.sleep(seconds if first is None else first)
+        while True:
+            try:
+                await work()
+            except (ApiError, OSError) as error:
+                logger.warning("%s", error)
+            except Exception:
+                logger.exception("A background task failed")
+            await asyncio.sleep(seconds)

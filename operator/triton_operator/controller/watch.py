@@ -1,0 +1,70 @@
+"""Kopf logs in and watches. It stores nothing on the resources: each event only wakes the scheduler."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import kopf
+
+from triton_operator.api.resource import GROUP, PLURAL, VERSION
+from triton_operator.controller.kube import Json
+
+logger = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 2.0
+
+
+class Watcher:
+    def __init__(self, namespaces: Sequence[str], on_event: Callable[[Json, bool], object]) -> None:
+        self._namespaces, self._on_event = namespaces, on_event
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watch", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join(_RESTART_SECONDS)
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            try:
+                asyncio.run(
+                    kopf.operator(
+                        registry=self._registry(),
+                        settings=_settings(),
+                        standalone=True,
+                        clusterwide=not self._namespaces,
+                        namespaces=self._namespaces,
+                        stop_flag=self._stop,
+                    )
+                )
+            except Exception as error:
+                # An API server that is starting up can refuse a valid token, which Kopf takes as final.
+                logger.warning("The watch ended and is restarted: %r", error)
+            self._stop.wait(_RESTART_SECONDS)
+
+    def _registry(self) -> kopf.OperatorRegistry:
+        registry = kopf.OperatorRegistry()
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+
+        @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+        async def notify(event: kopf.RawEvent, **_: Any) -> None:
+            if not self._stop.is_set():
+                self._on_event(dict(event["object"]), event["type"] == "DELETED")
+
+        return registry
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # It needs cluster-wide rights.
+    settings.networking.connect_timeout = 10
+    # A connection that went silent is only noticed when the client's time is up.
+    settings.watching.server_timeout = 60
+    settings.watching.client_timeout = 75
+    return settings

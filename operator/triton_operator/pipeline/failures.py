@@ -1,0 +1,67 @@
+"""Remembers content that failed, so that it is not pulled and tried again until something changes."""
+
+from dataclasses import asdict, replace
+
+from triton_operator.api.resource import TritonModel
+from triton_operator.errors import Reason, StallingError
+from triton_operator.pipeline.context import Runtime
+from triton_operator.pipeline.ensembles import members_identity
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.record import Failure, Record
+from triton_operator.repository.store import ModelStore
+
+_VERDICTS = {
+    Reason.INVALID_ARTIFACT,
+    Reason.INVALID_CONFIG,
+    Reason.INSPECTION_FAILED,
+    Reason.TEST_FAILED,
+    Reason.BREAKING_CHANGE,
+    Reason.NAME_CONFLICT,
+    Reason.LOAD_FAILED,
+    Reason.LIMIT_EXCEEDED,
+}
+
+
+def spec_digest(resource: TritonModel) -> str:
+    """Without defaults, so that a field added by a later release changes no stored digest."""
+    ignored = {"interval", "suspend", "deletion_policy"}
+    return hash_value(resource.spec.model_dump(mode="json", exclude=ignored, exclude_defaults=True))
+
+
+class FailureMemory:
+    def __init__(
+        self, resource: TritonModel, fingerprint: str | None, store: ModelStore, runtime: Runtime
+    ) -> None:
+        self._resource, self._fingerprint = resource, fingerprint
+        self._store, self._runtime = store, runtime
+
+    def recall(self, record: Record | None) -> None:
+        failure = record.failure if record else None
+        if failure and failure.key == self._key(failure.reason, failure.members):
+            raise StallingError(failure.reason, failure.message)
+
+    def remember(self, error: StallingError, members: tuple[str, ...]) -> None:
+        source = self._resource.spec.source
+        # Without a pinned digest, a mismatch may have happened in transit.
+        pinned = error.reason is Reason.CHECKSUM_MISMATCH and source and source.sha256
+        if error.reason in _VERDICTS or pinned:
+            record = self._store.read() or Record(self._resource.metadata.owner)
+            failure = Failure(self._key(error.reason, members), error.reason, error.message, members)
+            self._store.write(replace(record, failure=failure))
+
+    def _key(self, reason: Reason, members: tuple[str, ...]) -> str:
+        metadata, live = self._resource.metadata, self._store.live
+        return hash_value(
+            [
+                metadata.owner,
+                metadata.uid,
+                metadata.requested_at,
+                metadata.adopts,
+                spec_digest(self._resource),
+                self._fingerprint,
+                asdict(self._runtime.limits),
+                self._runtime.setup,
+                members_identity(self._runtime.volume, members),
+                self._store.exists() and (reason is not Reason.NAME_CONFLICT or live.lstat().st_ctime_ns),
+            ]
+        )

@@ -1,0 +1,34 @@
+"""Which number each of a source's version folders gets. Pure."""
+
+from collections.abc import Mapping
+
+from triton_operator.api.spec import MAX_VERSION
+from triton_operator.errors import Reason, StallingError
+
+
+def number_versions(
+    digests: Mapping[int, str], pinned: int | None, last: tuple[int, str] | None
+) -> dict[int, int]:
+    """`digests` is by the source's own numbers; `last` is the highest published number and its digest."""
+    if len(digests) > 1:
+        if pinned is not None:
+            raise StallingError(
+                Reason.INVALID_CONFIG,
+                f"spec.version is {pinned}, but the source has versions {', '.join(map(str, sorted(digests)))}, "
+                "which are mirrored as they are. Remove spec.version, or point the URI at one version.",
+            )
+        return {number: number for number in digests}
+    ((start, digest),) = digests.items()
+    if pinned is not None:
+        return {start: pinned}
+    if last is None:
+        return {start: max(start, 1)}
+    number, last_digest = last
+    if digest == last_digest:
+        return {start: number}
+    if number >= MAX_VERSION:
+        raise StallingError(
+            Reason.LIMIT_EXCEEDED,
+            f"Version {number} is the highest allowed. Pin a lower one with spec.version.",
+        )
+    return {start: max(start, number + 1)}

@@ -1,0 +1,59 @@
+"""Finds a source's files on the volume, so that a revert or an edit of the config downloads nothing."""
+
+from pathlib import Path
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.repository.digest import hash_file
+from triton_operator.repository.record import Origin, Revision
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.tree import LocalFile, SourceTree
+
+
+class LocalCopies:
+    def __init__(self, store: ModelStore, published: Revision | None, damaged: frozenset[str]) -> None:
+        self._store = store
+        self._origins = published.origins if published else {}
+        self._live = {
+            entry.digest: store.live / path
+            for name, files in (published.entries() if published else {}).items()
+            if name not in damaged
+            for path, entry in files.items()
+        }
+        # What is intact in a damaged folder is worth a try: a copy is always verified.
+        self._doubtful = {
+            entry.digest: store.live / path
+            for name, files in (published.entries() if published else {}).items()
+            if name in damaged
+            for path, entry in files.items()
+        }
+
+    def _path(self, digest: str) -> Path:
+        return self._live.get(digest) or self._doubtful.get(digest) or self._store.originals / digest
+
+    def candidates(self) -> list[LocalFile]:
+        return [
+            LocalFile(self._path(entry.digest), entry)
+            for origin in self._origins.values()
+            for entry in origin.files.values()
+            if entry.etag
+        ]
+
+    def view(self, fingerprint: str, root: Path, cancel: Cancellation) -> SourceTree | None:
+        """The source as links to local copies, if it was pulled before and all of it is still here."""
+        origin = self._origins.get(fingerprint)
+        if origin is None or not self._complete(origin, cancel):
+            return None
+        for folder in ("", *origin.folders):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        for path, entry in origin.files.items():
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).symlink_to(self._path(entry.digest))
+        return SourceTree(root, origin.files, origin.folders, origin.single_object)
+
+    def _complete(self, origin: Origin, cancel: Cancellation) -> bool:
+        digests = {entry.digest for entry in origin.files.values()} - self._live.keys()
+        if digests & self._doubtful.keys():
+            return False
+        return all(
+            self._path(each).is_file() and hash_file(self._path(each), cancel) == each for each in digests
+        )

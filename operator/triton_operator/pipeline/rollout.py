@@ -1,0 +1,130 @@
+"""Takes a planned change live, stage by stage, and takes it back if Triton refuses it."""
+
+from dataclasses import replace
+
+from triton_operator.api.tensors import ModelTest
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.modelconfig import served_versions
+from triton_operator.pipeline.compatibility import lenient_parse, signature_digest
+from triton_operator.pipeline.context import Runtime, Surroundings
+from triton_operator.pipeline.ensembles import members_identity
+from triton_operator.pipeline.steps import Audience, Change, alone
+from triton_operator.repository import journal
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.record import MARKER_PARAMETER, Record, Revision, Rollout
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.swap import JournalMismatch
+from triton_operator.serving.loading import Expectation, NotNoticed
+
+ROLLED_BACK = "RolledBack"
+
+
+class Publisher:
+    def __init__(
+        self,
+        store: ModelStore,
+        runtime: Runtime,
+        surroundings: Surroundings,
+        tests: tuple[ModelTest, ...],
+        cancel: Cancellation,
+    ) -> None:
+        self._store, self._runtime, self._surroundings = store, runtime, surroundings
+        self._fleet = runtime.fleet
+        self._tests, self._cancel = tests, cancel
+
+    def audience(self) -> Audience:
+        if not self._fleet:
+            return Audience.NOBODY
+        return Audience.POLLING if self._fleet.polls() else Audience.EXPLICIT
+
+    def expectation(self, revision: Revision) -> Expectation:
+        return Expectation(
+            self._store.name,
+            tuple(served_versions(lenient_parse(revision.config), revision.versions) or [revision.number]),
+            hash_value([revision.identity, members_identity(self._runtime.volume, revision.members)]),
+            (MARKER_PARAMETER, revision.marker) if revision.marker else None,
+            self._tests,
+        )
+
+    def begin(self, record: Record, change: Change) -> Record:
+        if self.audience() is Audience.POLLING and not self._store.live.exists():
+            # Something to exchange with, should the model be withdrawn: see ModelStore.take_down.
+            self._store.live.touch()
+        self._store.discard(self._store.download)
+        return journal.begin(self._store, record, change.target, change.steps)
+
+    def finish(self, record: Record, *, verify: bool = True) -> Record:
+        """Goes on from the journal's stage. An error that is no verdict on the model leaves the journal open."""
+        assert record.rollout
+        rollout = record.rollout
+        try:
+            while True:
+                journal.apply(self._store, rollout)
+                if verify:
+                    self._verify(rollout)
+                if rollout.stage == len(rollout.stages) - 1:
+                    return self._commit(record, rollout.target)
+                rollout = replace(rollout, stage=rollout.stage + 1)
+                record = self._store.write(replace(record, rollout=rollout))
+        except JournalMismatch:
+            self.withdraw(record)
+            raise TransientError(
+                Reason.INTERNAL_ERROR, "The model's files were moved during a rollout, which starts again."
+            ) from None
+        except NotNoticed:
+            raise
+        except StallingError as error:
+            record = self.withdraw(record)
+            if second_try := self._second_try(record, rollout):
+                return self.finish(self.begin(record, second_try))
+            restored = (
+                f"version {record.current.number} is restored" if record.current else "nothing is served"
+            )
+            message = f"Version {rollout.target.number} was withdrawn and {restored}. {error}"
+            self._surroundings.event(ROLLED_BACK, message, warning=True)
+            raise
+
+    def withdraw(self, record: Record) -> Record:
+        if self._fleet:
+            self._fleet.await_idle(self._store.name)
+            if record.current is None:
+                self._fleet.unload(self._store.name)
+            self._fleet.forget(self._store.name)
+        record = journal.undo(self._store, record)
+        self._store.prune_originals(record)
+        return record
+
+    def _verify(self, rollout: Rollout) -> None:
+        stage, target = rollout.stages[rollout.stage], rollout.target
+        if not self._fleet or not stage.serves:
+            return
+        wanted = self.expectation(target)
+        last = not any(later.serves for later in rollout.stages[rollout.stage + 1 :])
+        self._fleet.roll_out(
+            replace(
+                wanted,
+                versions=stage.serves,
+                identity=wanted.identity if last else f"{wanted.identity}/{rollout.stage}",
+                marker=(MARKER_PARAMETER, stage.marker) if stage.marker else None,
+                tests=wanted.tests if max(stage.serves) == target.number else (),
+            ),
+            self._cancel,
+        )
+
+    def _second_try(self, record: Record, failed: Rollout) -> Change | None:
+        added_version = any(
+            swap.name.isdigit() and swap.new.inode for swap in failed.stages[failed.stage].swaps
+        )
+        if record.current and added_version and self._store.staged.is_dir():
+            return alone(record.current, failed.target, self.audience())
+        return None
+
+    def _commit(self, record: Record, target: Revision) -> Record:
+        previous = record.previous_signature
+        if record.current and signature_digest(record.current) != signature_digest(target):
+            previous = signature_digest(record.current)
+        record = self._store.write(replace(record, current=target, rollout=None, previous_signature=previous))
+        self._store.discard(self._store.staging)
+        self._store.prune_originals(record)
+        return record

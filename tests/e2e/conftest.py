@@ -1,0 +1,3 @@
+from tests.support.operator import proxy, site
+
+__all__ = ["proxy", "site"]

@@ -1,0 +1,3 @@
+from tests.support.pipeline import pipeline, proxy, sandbox
+
+__all__ = ["pipeline", "proxy", "sandbox"]

@@ -1,0 +1,117 @@
+"""The pipeline in the test's own process, on real MinIO."""
+
+from contextlib import closing
+
+import pytest
+
+from dev.samples import model_manifest, torchscript_scaler, upload
+from tests.support.s3_fixtures import proxy
+from triton_operator.api.resource import TritonModel
+from triton_operator.api.status import Status
+from triton_operator.cancellation import Cancellation
+from triton_operator.limits import Limits
+from triton_operator.pipeline.context import Runtime
+from triton_operator.pipeline.deletion import finalize
+from triton_operator.pipeline.prepare import LocalExecutor
+from triton_operator.pipeline.reconcile import reconcile
+from triton_operator.pipeline.settling import Settling
+from triton_operator.pipeline.status import summarise
+from triton_operator.repository.volume import Volume
+from triton_operator.sandbox.runner import Sandbox
+from triton_operator.serving.fleet import Fleet
+from triton_operator.sources.access import AccessPolicy, Secret
+
+__all__ = ["pipeline", "proxy", "sandbox"]
+
+
+class Pipeline:
+    """Plays the cluster: it keeps the resources and their statuses, in the order of their creation."""
+
+    def __init__(self, root, bucket, credentials, sandbox):
+        self.root, self.bucket, self.credentials, self.sandbox = root, bucket, credentials, sandbox
+        self.repository = root / "repository"
+        self.resources = {}
+        self.events, self.reports = [], []
+        self.urls, self.load_timeout, self.settle, self.limits = [], 60, 0, Limits()
+        self.runtime = None
+        self.restart()
+
+    def restart(self):
+        self.close()
+        fleet = Fleet(self.urls, self.load_timeout) if self.urls else None
+        executor = LocalExecutor(self.sandbox)
+        self.runtime = Runtime(
+            Volume(self.root), executor, AccessPolicy(), self.limits, fleet, Settling(self.settle)
+        )
+
+    def close(self):
+        if self.runtime:
+            self.runtime.volume.close()
+
+    def serve_with(self, *servers):
+        self.urls = [server.url for server in servers]
+        self.restart()
+
+    def upload(self, prefix, files):
+        return upload(self.bucket, prefix, files)
+
+    def scaler(self, factor):
+        self.bucket.put(f"scaler-{factor}.pt", torchscript_scaler(factor))
+        return self.bucket.uri(f"scaler-{factor}.pt")
+
+    def declare(self, name, uri, namespace="default", **spec):
+        old = self.resources.get(name)
+        manifest = model_manifest(name, uri, namespace, **spec)
+        manifest["metadata"]["generation"] = old.metadata.generation + 1 if old else 1
+        self.resources[name] = TritonModel.model_validate(
+            manifest | {"status": old.status if old else Status()}
+        )
+
+    def apply(self, name, uri, namespace="default", **spec):
+        self.declare(name, uri, namespace, **spec)
+        return self.again(name)
+
+    def publish(self, name, uri, **spec):
+        status = self.apply(name, uri, **spec)
+        assert status.holds("Ready"), status.condition("Ready")
+        return status
+
+    def again(self, name):
+        resource = self.resources[name]
+        self.outcome = reconcile(resource, self.runtime, self, Cancellation())
+        status = summarise(resource, self.outcome)
+        assert not (status.holds("Stalled") and status.holds("Reconciling"))
+        self.resources[name] = resource.model_copy(update={"status": status})
+        return status
+
+    def delete(self, name):
+        finalize(self.resources[name], self.runtime, self, Cancellation())
+        del self.resources[name]
+
+    def secret(self, name):
+        return Secret(name, self.credentials, {})
+
+    def claimants(self, model):
+        return [each.metadata.owner for each in self.resources.values() if each.model_name == model]
+
+    def still_claims(self, owner, model):
+        return owner in self.claimants(model)
+
+    def report(self, outcome, *, urgent=False):
+        self.reports.append(outcome)
+
+    def event(self, reason, message, *, warning=False):
+        self.events.append(reason)
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with closing(Sandbox("auto", Limits())) as running:
+        yield running
+
+
+@pytest.fixture
+def pipeline(minio, bucket, proxy, sandbox, tmp_path):
+    credentials = minio.environment() | {"AWS_ENDPOINT_URL": proxy.endpoint}
+    with closing(Pipeline(tmp_path / "volume", bucket, credentials, sandbox)) as running:
+        yield running
