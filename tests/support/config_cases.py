@@ -5,6 +5,7 @@ INPUT = 'input { name: "x" data_type: TYPE_FP32 dims: [4] }\n'
 OUTPUT = 'output { name: "y" data_type: TYPE_FP32 dims: [4] }\n'
 START = '{ name: "START" control { kind: CONTROL_SEQUENCE_START int32_false_true: [0, 1] } }'
 STATE = 'input_name: "s" output_name: "t" data_type: TYPE_FP32 dims: [-1]'
+ZEROS = 'initial_state { name: "i" data_type: TYPE_FP32 dims: [2] zero_data: true }'
 
 
 def model(extra="", batch=8):
@@ -67,7 +68,7 @@ ACCEPTED = {
     ),
     "sequence controls": model(f"sequence_batching {{ control_input {START} }}"),
     "correlation id": control("kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING"),
-    "initial state": state('initial_state { name: "i" data_type: TYPE_FP32 dims: [2] zero_data: true }'),
+    "initial state": state(ZEROS),
     "any platform for a custom backend": model('platform: "mine"'),
     "empty version policy": model("version_policy {}"),
     "ensemble": ensemble(DIRECT),
@@ -151,22 +152,6 @@ INVALID = {
     "control without values": (control("kind: CONTROL_SEQUENCE_END"), "exactly one of"),
     "control with one value": (control("kind: CONTROL_SEQUENCE_END fp32_false_true: 1"), "two values"),
     "float correlation id": (control("kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_FP32"), "TYPE_UINT64"),
-    "initial state of another type": (
-        state('initial_state { name: "i" data_type: TYPE_INT32 dims: [2] zero_data: true }'),
-        "same data_type",
-    ),
-    "initial state of any size": (
-        state('initial_state { name: "i" data_type: TYPE_FP32 dims: [-1] zero_data: true }'),
-        "fixed dims",
-    ),
-    "initial state without a name": (
-        state("initial_state { data_type: TYPE_FP32 dims: [2] zero_data: true }"),
-        "needs a name",
-    ),
-    "initial state without data": (
-        state('initial_state { name: "i" data_type: TYPE_FP32 dims: [2] }'),
-        "zero_data or data_file",
-    ),
     "cached sequence": (model("sequence_batching {} response_cache { enable: true }"), "sequence_batching"),
     "cached stream": (
         model("model_transaction_policy { decoupled: true } response_cache { enable: true }"),
@@ -194,6 +179,27 @@ INVALID = {
     ),
     "unused input": (ensemble(DIRECT, extra=INPUT.replace('"x"', '"z"')), "no step reads 'z'"),
     "unwritten output": (ensemble(DIRECT, extra=OUTPUT.replace('"y"', '"z"')), "no step writes 'z'"),
+}
+
+# Triton refuses these too, but about every second time it crashes in doing so. No test sends them to it.
+CRASHING = {
+    "initial state of another type": (
+        state('initial_state { name: "i" data_type: TYPE_INT32 dims: [2] zero_data: true }'),
+        "same data_type",
+    ),
+    "initial state of any size": (
+        state('initial_state { name: "i" data_type: TYPE_FP32 dims: [-1] zero_data: true }'),
+        "fixed dims",
+    ),
+    "initial state without a name": (
+        state("initial_state { data_type: TYPE_FP32 dims: [2] zero_data: true }"),
+        "needs a name",
+    ),
+    "initial state without data": (
+        state('initial_state { name: "i" data_type: TYPE_FP32 dims: [2] }'),
+        "zero_data or data_file",
+    ),
+    "two states of one name": (state(f"{ZEROS} }} state {{ {STATE} {ZEROS}"), "names two states"),
 }
 
 MEMBERS = {

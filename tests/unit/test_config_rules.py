@@ -13,6 +13,7 @@ from triton_operator.modelconfig import (
     validate,
 )
 
+INVALID = cases.INVALID | cases.CRASHING
 MEMBERS = {name: parse(text) for name, text in cases.MEMBERS.items()}
 
 
@@ -29,7 +30,7 @@ def test_a_valid_config_is_accepted(text):
     assert refusal_of(parse(text), text) is None
 
 
-@pytest.mark.parametrize(("text", "cause"), cases.INVALID.values(), ids=cases.INVALID)
+@pytest.mark.parametrize(("text", "cause"), INVALID.values(), ids=INVALID)
 def test_an_invalid_config_is_refused_with_its_line_and_cause(text, cause):
     lines = refusal_of(parse(text), text).splitlines()
     assert any(line.startswith("config.pbtxt:5: ") and cause in line for line in lines), lines

@@ -148,6 +148,5 @@ THEIRS = "from tritonclient.grpc import model_config_pb2"
 
 @pytest.mark.parametrize("steps", [(OURS, LIGHT, THEIRS), (THEIRS, OURS)], ids=["after", "before"])
 def test_tritonclient_can_be_imported_alongside(steps):
-    pytest.importorskip("grpc")
     script = ["import sys", *steps, "assert model_config_pb2.ModelConfig is ModelConfig"]
     assert subprocess.run([sys.executable, "-c", "\n".join(script)], check=False).returncode == 0

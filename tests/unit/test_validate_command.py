@@ -11,6 +11,7 @@ from triton_operator.cli.validate import validate
 PYTHON = cases.model().replace("idle", "python")
 CODE = "raise SystemExit('must not run')\nclass TritonPythonModel: ..."
 MODEL = {"config.pbtxt": PYTHON, "1/model.py": CODE}
+STATEFUL = cases.state(cases.ZEROS.replace("zero_data: true", 'data_file: "f"')).replace("idle", "python")
 SOURCE = {"source": {"uri": "s3://models/a"}}
 
 
@@ -100,8 +101,12 @@ FOLDERS = {
         "m/config.pbtxt:6: version_policy: serves none",
     ),
     "labels": (MODEL | {"config.pbtxt": PYTHON.replace('"y"', '"y" label_filename: "l"')}, "needs 'l'"),
+    "short initial state": (
+        MODEL | {"config.pbtxt": STATEFUL, "initial_state/f": "1234567"},
+        "m/initial_state/f: an initial_state needs this file, with at least 8 bytes",
+    ),
     "misread version": (MODEL | {"2-old/model.py": CODE}, "'2-old' for a version"),
-    "huge version": (MODEL | {f"{10**20}/model.py": CODE}, "highest allowed"),
+    "huge version": (MODEL | {f"{10**20}/model.py": CODE}, str(10**20)),
     "ignored version": (MODEL | {"02/model.py": CODE}, "m/02: Triton ignores this folder; name it 2"),
     "saved by Notepad": (
         {"config.pbtxt.txt": PYTHON, "1/model.py": CODE + "  # auto_complete_config"},

@@ -164,6 +164,9 @@ def _model_problems(folder: Path, read: dict[str, _Model]) -> Iterator[str]:
             yield f"{folder / name}: Triton ignores this file; name it {CONFIG}"
     config, text = _read_config(path) if CONFIG in tree.files else (ModelConfig(), "")
     yield from located(problems(config), config, text, str(path))
+    for name, size in modelconfig.initial_state_files(config):
+        if (file := tree.files.get(os.path.normpath(name))) is None or file.size < size:
+            yield f"{folder / name}: an initial_state needs this file, with at least {size} bytes"
     layout = arrange(tree, _BARE_SPEC, _LIMITS)
     read[folder.name] = _Model(config, text, modelconfig.served_versions(config, layout.versions))
     absolute = Path(os.path.abspath(folder))

@@ -1,5 +1,7 @@
 """Triton's rules for the dynamic and the sequence batcher."""
 
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,8 +27,25 @@ def scheduler_problems(config: ModelConfig) -> Iterator[Problem]:
     if not 0 <= sequence.direct.minimum_slot_utilization <= 1:
         yield Problem(("sequence_batching", "direct", "minimum_slot_utilization"), "must be between 0 and 1")
     yield from _control_problems(sequence)
+    # Triton often crashes as it refuses an initial state.
+    initialized = set()
     for index, state in enumerate(sequence.state):
-        yield from _state_problems(state, ("sequence_batching", "state", index, "initial_state"))
+        here = ("sequence_batching", "state", index)
+        yield from _state_problems(state, (*here, "initial_state"))
+        if state.initial_state:
+            if state.input_name in initialized:
+                yield Problem((*here, "input_name"), f"{state.input_name!r} names two states; keep one")
+            initialized.add(state.input_name)
+
+
+def initial_state_files(config: ModelConfig) -> Iterator[tuple[str, int]]:
+    """Paths from the model's folder, each with its least size. Triton may crash on a missing or short one."""
+    for state in config.sequence_batching.state:
+        for initial in state.initial_state:
+            if initial.HasField("data_file"):
+                name = type_name(initial.data_type)
+                bits = 8 if name == "BOOL" else int(re.sub(r"\D", "", name) or 0)
+                yield f"initial_state/{initial.data_file}", math.prod(initial.dims) * bits // 8
 
 
 def _priority_problems(batcher: Any) -> Iterator[Problem]:
@@ -82,5 +101,5 @@ def _state_problems(state: Any, here: FieldPath) -> Iterator[Problem]:
         if initial.data_type != state.data_type:
             yield Problem(here, "needs the same data_type as its state")
         sizes = zip(initial.dims, state.dims, strict=False)
-        if len(initial.dims) != len(state.dims) or any(a == -1 or b not in (a, -1) for a, b in sizes):
+        if len(initial.dims) != len(state.dims) or any(a < 0 or b not in (a, -1) for a, b in sizes):
             yield Problem(here, f"needs fixed dims that fit the state's {list(state.dims)}")
