@@ -59,13 +59,19 @@ def upload(bucket, key, content, part_sizes=None, algorithm=None):
     s3.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})
 
 
+def recorded(pull, length):
+    """How many parts the journal has up to this length."""
+    journal = pull.workdir / "journal"
+    return journal.read_text().count(f", {length}, ") if journal.exists() else 0
+
+
 def interrupt_at_last_part(pull, proxy, key):
     """Leaves the first two parts of LARGE in the work folder."""
-    cancel, journal = Cancellation(), pull.workdir / "journal"
+    cancel = Cancellation()
     proxy.inject(Fault(stall_after=0), when=last_part)
     with ThreadPoolExecutor(1) as pool:
         pulling = pool.submit(pull.tree, key, cancel=cancel)
-        wait_until(lambda: journal.exists() and journal.read_text().count("\n") == 2)
+        wait_until(lambda: recorded(pull, PART_SIZE) == 2)
         cancel.cancel()
         assert isinstance(pulling.exception(), Cancelled)
     proxy.clear()
@@ -262,20 +268,20 @@ def test_a_small_model_passes_eight_stalled_ones_which_can_then_be_cancelled(
 
 def test_a_killed_download_is_resumed_and_never_taken_for_complete(pull, bucket, proxy):
     bucket.put("m", LARGE)
-    proxy.inject(Fault(stall_after=5000), when=last_part)
+    proxy.inject(Fault(stall_after=MIB), when=lambda request: "bytes=0-" in request.headers.get("range", ""))
     script = (
         "import sys, pathlib, pydantic; from dev.minio import Bucket; from tests.support.sources import *;"
         "access = pydantic.TypeAdapter(Access).validate_json(sys.argv[1]);"
         "Puller(Bucket(None, sys.argv[2]), access, pathlib.Path(sys.argv[3])).tree('m')"
     )
-    access, journal = TypeAdapter(Access).dump_json(pull.access), pull.workdir / "journal"
+    access = TypeAdapter(Access).dump_json(pull.access)
     with subprocess.Popen([sys.executable, "-c", script, access, bucket.name, pull.workdir]) as process:
         try:
-            wait_until(lambda: journal.exists() and journal.read_text().count("\n") == 2)
+            wait_until(lambda: all(recorded(pull, length) for length in (MIB, PART_SIZE, 12345)))
         finally:
             process.send_signal(signal.SIGKILL)
     proxy.clear()
-    assert bytes_for(lambda: pull("m")) == ({"m": LARGE}, 12345)
+    assert bytes_for(lambda: pull("m")) == ({"m": LARGE}, PART_SIZE - MIB)
     assert pull.progress[-1] == (len(LARGE), len(LARGE))
 
 

@@ -14,6 +14,7 @@ _CRCS = {
     "crc32": (checksums.crc32, 4),
 }
 _CHEAPEST_FIRST = (*_CRCS, "sha1", "sha256")
+_STATED = re.compile(r"([A-Za-z0-9+/]+)=*(?:-(\d{1,5}))?")
 _MD5_ETAG = re.compile(r"([0-9a-fA-F]{32})(?:-([1-9]\d{0,4}))?")
 
 
@@ -80,9 +81,7 @@ def readings(
     etag = _MD5_ETAG.fullmatch(headers.get("etag", "").strip('"'))
     uploaded_parts = int(etag[2] or 0) if etag else 0
     for algorithm in _CHEAPEST_FIRST:
-        stated = re.fullmatch(
-            r"([A-Za-z0-9+/]+)=*(?:-(\d{1,5}))?", headers.get(f"x-amz-checksum-{algorithm}", "")
-        )
+        stated = _STATED.fullmatch(headers.get(f"x-amz-checksum-{algorithm}", ""))
         if not stated or len(stated[1]) % 4 == 1:
             continue
         expected, kind = base64.b64decode(f"{stated[1]}=="), headers.get("x-amz-checksum-type")

@@ -4,6 +4,7 @@ http.client is used directly: it reads into a caller's buffer, at a fraction of 
 """
 
 import base64
+import re
 import socket
 import ssl
 import threading
@@ -23,6 +24,9 @@ _CONNECT_SECONDS = 4
 # S3 closes a connection after about 20 idle seconds, and a NAT may forget one without a word.
 _IDLE_SECONDS = 15
 _MAX_IDLE = 64
+_MAX_LINE = 16 << 10
+_MAX_HEADERS = 256
+_STATUS_LINE = re.compile(r"HTTP/1\.([01]) +([0-9]{3})")
 
 
 class Interrupted(Exception):
@@ -53,11 +57,35 @@ class Origin:
     verify: bool
 
 
+class _Response(HTTPResponse):
+    """Parses the head itself: http.client's e-mail parser was a third of the cost of a small file."""
+
+    def begin(self) -> None:
+        lines: list[str] = []
+        while (line := self.fp.readline(_MAX_LINE)) not in (b"\r\n", b"\n"):
+            if not line and not lines:
+                raise ConnectionResetError
+            if not line.endswith(b"\n") or len(lines) > _MAX_HEADERS:
+                raise HTTPException
+            lines.append(line.decode("latin-1"))
+        status = _STATUS_LINE.match(lines[0] if lines else "")
+        if not status:
+            raise HTTPException
+        pairs = (line.partition(":") for line in lines[1:])
+        self.fields = {name.lower(): value.strip() for name, _, value in pairs}
+        self.status = int(status[2])
+        length = self.fields.get("content-length", "")
+        self.chunked, self.chunk_left = self.fields.get("transfer-encoding", "").lower() == "chunked", None
+        self.length = int(length) if length.isdecimal() and len(length) < 20 and not self.chunked else None
+        closing = status[1] == "0" or "close" in self.fields.get("connection", "").lower()
+        self.will_close = closing or (self.length is None and not self.chunked)
+
+
 class Reply:
-    def __init__(self, response: HTTPResponse) -> None:
+    def __init__(self, response: _Response) -> None:
         self._response = response
         self.status = response.status
-        self.headers = {name.lower(): value for name, value in response.headers.raw_items()}
+        self.headers = response.fields
 
     def read_into(self, buffer: memoryview) -> int:
         try:
@@ -82,7 +110,7 @@ class Reply:
         return bytes(body)
 
 
-_idle: list[tuple[Origin, HTTPConnection, float]] = []
+_idle: list[tuple[Origin, socket.socket, float]] = []
 _idle_lock = threading.Lock()
 
 
@@ -92,36 +120,41 @@ def exchange(
 ) -> Iterator[Reply]:
     if (proxy := _proxy_for(origin)) and not origin.https:
         target, headers = f"http://{origin.host}{target}", {**headers, **_proxy_headers(proxy)}
+    lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    if not "".join(lines).isprintable():
+        raise Interrupted("an ETag or a token has a control character")
+    head = "\r\n".join([*lines, "Accept-Encoding: identity", "User-Agent: triton-operator", "", ""]).encode()
     while True:
         kept = _take_idle(origin)
-        connection = kept or _connect(origin)
-        link, response, reusable = connection.sock, None, False
+        link = kept or _connect(origin)
+        response, reusable = _Response(link, method=method), False
         abort.sockets.add(link)
         try:
             abort.check()
             try:
                 if link.gettimeout() != timeout:
                     link.settimeout(timeout)
-                connection.request(method, target, headers=headers)
-                response = connection.getresponse()
+                link.sendall(head)
+                response.begin()
             except (OSError, HTTPException) as error:
                 if kept and not isinstance(error, TimeoutError):
                     continue  # The server had closed it while it was idle.
                 raise _interruption(error) from None
+            if method == "HEAD":
+                response.length, response.chunked = 0, False
             yield Reply(response)
             reusable = not response.will_close and (response.length == 0 or response.isclosed())
             return
         finally:
             abort.sockets.discard(link)
-            if response:
-                response.close()
+            response.close()
             if reusable and not abort.cancelled:
-                _keep(origin, connection)
+                _keep(origin, link)
             else:
-                connection.close()
+                link.close()
 
 
-def _take_idle(origin: Origin) -> HTTPConnection | None:
+def _take_idle(origin: Origin) -> socket.socket | None:
     with _idle_lock:
         for index in reversed(range(len(_idle))):
             if _idle[index][0] == origin and _idle[index][2] > time.monotonic():
@@ -129,15 +162,15 @@ def _take_idle(origin: Origin) -> HTTPConnection | None:
     return None
 
 
-def _keep(origin: Origin, connection: HTTPConnection) -> None:
+def _keep(origin: Origin, link: socket.socket) -> None:
     now = time.monotonic()
     with _idle_lock:
-        _idle.append((origin, connection, now + _IDLE_SECONDS))
+        _idle.append((origin, link, now + _IDLE_SECONDS))
         while len(_idle) > _MAX_IDLE or _idle[0][2] < now:
             _idle.pop(0)[1].close()
 
 
-def _connect(origin: Origin) -> HTTPConnection:
+def _connect(origin: Origin) -> socket.socket:
     proxy = _proxy_for(origin)
     address = f"{proxy.hostname}:{proxy.port or 80}" if proxy else origin.host
     connection: HTTPConnection
@@ -154,7 +187,8 @@ def _connect(origin: Origin) -> HTTPConnection:
     except (OSError, HTTPException, UnicodeError) as error:
         connection.close()
         raise _interruption(error) from None
-    return connection
+    link: socket.socket = connection.sock
+    return link
 
 
 @lru_cache(maxsize=16)

@@ -16,13 +16,15 @@ from triton_operator.repository.files import FILE_MODE, copy_file
 from triton_operator.repository.tree import LocalFile
 from triton_operator.sources.checksums import Checksum, readings
 from triton_operator.sources.client import Client
-from triton_operator.sources.journal import Journal
+from triton_operator.sources.journal import Checkpoint, Journal
 from triton_operator.sources.lanes import Task
 from triton_operator.sources.listing import RemoteFile
 from triton_operator.sources.remote import RemoteObject
 
 # How far behind the checked bytes the page cache is still asked to let go. Write-back takes a while.
 _RELEASE_WINDOW = 32 * PART_SIZE
+# What a kill can cost for each connection.
+_CHECKPOINT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -97,31 +99,36 @@ class Download:
         self._transfer.entries[self._file.path] = FileEntry(self._file.size, combine(parts), self._file.etag)
         return True
 
-    def _get_part(self, index: int, known: bytes | None, buffer: memoryview) -> list[Task]:
-        start, end = self._span(index)
+    def _get_part(self, index: int, known: Checkpoint | None, buffer: memoryview) -> list[Task]:
         with self._open() as descriptor:
-            if known and self._hash_part(descriptor, index, buffer) == known:
-                self._transfer.advance(end - start)
-                digest = known
-            else:
-                digest = self._receive(descriptor, index, buffer)
-                self._transfer.journal.record(self._file, index, digest)
+            digest = self._receive(descriptor, index, known, buffer)
             if self._count == 1:
                 self._choose_checksum()
             complete = self._follow(descriptor, index, digest, buffer)
         return self._finish(buffer) if complete else []
 
-    def _receive(self, descriptor: int, index: int, buffer: memoryview) -> bytes:
-        digest = hashlib.sha256()
-        position, end = self._span(index)
+    def _receive(self, descriptor: int, index: int, known: Checkpoint | None, buffer: memoryview) -> bytes:
+        start, end = self._span(index)
+        position, digest = start, hashlib.sha256()
+        if known:
+            self._feed(descriptor, start, start + known.length, buffer, digest.update)
+            if digest.digest() == known.digest:
+                position += known.length
+                self._transfer.advance(known.length)
+            else:
+                digest = hashlib.sha256()
+        recorded = position
 
         def write(data: memoryview) -> None:
-            nonlocal position
+            nonlocal position, recorded
             digest.update(data)
             while data:
                 written = os.pwrite(descriptor, data, position)
                 data, position = data[written:], position + written
                 self._transfer.advance(0 if self._second_try else written)
+            if position == end or position - recorded >= _CHECKPOINT_BYTES:
+                self._transfer.journal.record(self._file, index, position - start, digest.digest())
+                recorded = position
 
         self._remote.read(position, end, buffer, write)
         return digest.digest()

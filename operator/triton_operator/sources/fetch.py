@@ -26,7 +26,7 @@ from triton_operator.sources.workdir import make_folders, prune
 __all__ = ["downloaded_bytes", "fetch"]
 
 _OBJECTS, _UNPACKED, _JOURNAL, _RECEIPT = "objects", "unpacked", "journal", "receipt"
-# Small files wait on latency. Large ones fill the link with fewer lanes, and a kill loses a part for each.
+# Small files wait on latency. Large ones fill the link with fewer lanes.
 _LANES_FOR_LARGE_FILES = 16
 
 

@@ -4,8 +4,10 @@ import json
 import os
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.repository.digest import PART_SIZE, FileEntry, hash_file
@@ -16,30 +18,40 @@ from triton_operator.sources.listing import RemoteFile
 _MAX_FILES_TO_REHASH = 64
 
 
+class Checkpoint(NamedTuple):
+    """The SHA-256 of the first bytes of a part, or of all of them."""
+
+    length: int
+    digest: bytes
+
+
 class Journal:
-    """The SHA-256 of each part as it was received. A part is reused only if the disk still matches."""
+    """How far each part was received. Its bytes are reused only if the disk still matches."""
 
     def __init__(self, path: Path) -> None:
-        self._parts: dict[tuple[str, str, int], dict[int, bytes]] = defaultdict(dict)
+        self._parts: dict[tuple[str, str, int], dict[int, Checkpoint]] = defaultdict(dict)
         self._lock = threading.Lock()
-        self._file = path.open("a+b", buffering=0)
-        self._file.seek(0)
-        for line in self._file.read().splitlines():
+        self._file = path.open("ab", buffering=0)
+        with path.open("rb") as lines:
+            self._replay(lines)
+
+    def _replay(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
             with suppress(ValueError, TypeError):
-                name, etag, size, index, digest = json.loads(line)
+                name, etag, size, index, length, digest = json.loads(line)
                 if index is None:
                     self._parts.pop((name, etag, size), None)
                 else:
-                    self._parts[name, etag, size][index] = bytes.fromhex(digest)
+                    self._parts[name, etag, size][index] = Checkpoint(int(length), bytes.fromhex(digest))
 
-    def parts(self, file: RemoteFile) -> dict[int, bytes]:
+    def parts(self, file: RemoteFile) -> dict[int, Checkpoint]:
         return self._parts.get((file.path, file.etag, file.size), {})
 
-    def record(self, file: RemoteFile, index: int, digest: bytes) -> None:
-        self._append([file.path, file.etag, file.size, index, digest.hex()])
+    def record(self, file: RemoteFile, index: int, length: int, digest: bytes) -> None:
+        self._append([file.path, file.etag, file.size, index, length, digest.hex()])
 
     def forget(self, file: RemoteFile) -> None:
-        self._append([file.path, file.etag, file.size, None, None])
+        self._append([file.path, file.etag, file.size, None, None, None])
 
     def close(self) -> None:
         with self._lock:

@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m dev.bench` runs them all."""
