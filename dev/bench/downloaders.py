@@ -75,6 +75,10 @@ class Job:
         root = self.target / "repository" if tool == OURS else self.target
         return sum(path.stat().st_size for path in root.rglob("*.bin"))
 
+    def written_bytes(self) -> int:
+        """Of a download under way, whose file has holes."""
+        return sum(path.stat().st_blocks * 512 for path in self.target.rglob("*.bin"))
+
     def _command(self, tool: str) -> list[str | Path]:
         if tool == "s5cmd":
             return [

@@ -47,8 +47,9 @@ RACES = {
     "large": (LARGE, False, 1.0),
     "shards": (SHARDS, False, 1.0),
     "small": (SMALL, False, 1.5),
-    "large-far": (LARGE, True, 1.0),
-    "shards-far": (SHARDS, True, 1.0),
+    # Half the size, since the cap on a connection makes these the longest rows.
+    "large-far": (Work(1, GIB), True, 1.0),
+    "shards-far": (Work(8, 128 * MIB), True, 1.0),
     "small-far": (SMALL, True, 1.0),
 }
 ROWS = (*RACES, "changed", "resume", "memory")
@@ -101,15 +102,14 @@ class Bench:
 
     def resume(self) -> list[str]:
         work = self._scaled(LARGE)
-        with Proxy(self._minio.endpoint) as first, Proxy(self._minio.endpoint) as second:
-            job = self._job(work)
-            job.clear()
-            replace(job, endpoint=first.endpoint).run(
-                OURS, lambda: first.downloaded_bytes >= 0.9 * work.total
-            )
-            replace(job, endpoint=second.endpoint).run(OURS)
-            self._require_complete(job, OURS, work)
-        killed, after = (proxy.downloaded_bytes / work.total for proxy in (first, second))
+        job = self._job(work)
+        job.clear()
+        job.run(OURS, kill_when=lambda: job.written_bytes() >= 0.9 * work.total)
+        killed = job.written_bytes() / work.total
+        with Proxy(job.endpoint) as proxy:
+            replace(job, endpoint=proxy.endpoint).run(OURS)
+        self._require_complete(job, OURS, work)
+        after = proxy.downloaded_bytes / work.total
         return [f"{work}, killed at {killed:.0%}", f"{after:.1%} downloaded after the restart", "20%"]
 
     def memory(self) -> list[str]:

@@ -90,7 +90,7 @@ def bytes_for(action):
         pytest.param(SMALL, None, "CRC64NVME", id="small-crc64"),
         pytest.param(SMALL, None, "SHA1", id="small-sha1"),
         pytest.param(LARGE, None, None, id="large-md5"),
-        pytest.param(LARGE, None, "CRC32C", id="large-crc32c"),
+        pytest.param(SMALL, None, "CRC32C", id="small-crc32c"),
         pytest.param(LARGE, [6 * MIB] * 2, None, id="parts-md5"),
         pytest.param(LARGE, [PART_SIZE] * 2, "CRC32", id="parts-crc32"),
         pytest.param(LARGE, [6 * MIB, 5 * MIB], "SHA256", id="uneven-parts-sha256"),

@@ -8,6 +8,7 @@ from tests.support.sources import refused
 from triton_operator.api.spec import Source
 from triton_operator.errors import Reason
 from triton_operator.sources.access import Access, AccessPolicy, Secret, resolve_access
+from triton_operator.sources.client import address
 
 KSERVE = "serving.kserve.io/s3-"
 KEYS = {"AWS_ACCESS_KEY_ID": "tenant-id", "AWS_SECRET_ACCESS_KEY": "tenant-secret"}
@@ -211,3 +212,24 @@ def test_an_endpoint_or_region_that_could_disguise_a_host_is_refused_unquoted(fi
     with refused(Reason.INVALID_CONFIG, *fields) as caught:
         resolve(KEYS, **fields)
     assert "tenant-secret" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("access", "bucket", "named", "expected"),
+    [
+        (Access(region="eu-west-1"), "b-1", None, ("b-1.s3.eu-west-1.amazonaws.com", "", "eu-west-1")),
+        (Access(region="eu-west-1"), "b.1", "us-west-2", ("s3.us-west-2.amazonaws.com", "/b.1", "us-west-2")),
+        (Access(region="cn-north-1"), "b-1", None, ("s3.cn-north-1.amazonaws.com.cn", "/b-1", "cn-north-1")),
+        (Access("https://a.test/s3"), "b-1", None, ("a.test", "/s3/b-1", "us-east-1")),
+        (Access("https://a.test:9", "r", virtual_hosts=True), "b-1", None, ("b-1.a.test:9", "", "r")),
+    ],
+)
+def test_a_bucket_is_addressed_as_its_store_expects(access, bucket, named, expected):
+    origin, path, region = address(access, bucket, named)
+    assert (origin.host, path, region) == expected
+
+
+def test_a_secret_for_aws_is_not_sent_to_the_operators_own_store(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", HOME)
+    access = resolve(KEYS, endpoint="s3.eu-north-1.amazonaws.com")
+    assert address(access, "b-1", None)[0].host == "b-1.s3.eu-north-1.amazonaws.com"

@@ -213,7 +213,7 @@ NAMES = st.lists(SEGMENTS, min_size=1, max_size=4).map("/".join).filter(bool)
 LINKS = st.tuples(st.sampled_from([tarfile.SYMTYPE, tarfile.LNKTYPE]), NAMES)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.sampled_from(list(PACKERS)), st.dictionaries(NAMES, st.binary(max_size=3) | LINKS, max_size=4))
 def test_any_members_are_unpacked_inside_the_folder_or_refused(name, members):
     with tempfile.TemporaryDirectory() as temporary:

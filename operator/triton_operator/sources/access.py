@@ -20,7 +20,7 @@ _ENDPOINT = re.compile(
 )
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _AWS = "https://s3.amazonaws.com"
-AWS_ENDPOINT = re.compile(r"https://s3(\.[a-z]{2}(-[a-z]+)+-\d)?\.amazonaws\.com")
+AWS_ENDPOINT = re.compile(r"https://s3(\.(?P<region>[a-z]{2}(-[a-z]+)+-\d))?\.amazonaws\.com")
 # Not AWS_ROLE_ARN: in the environment it belongs to IRSA, which botocore handles.
 _VARIABLES = (
     "AWS_ACCESS_KEY_ID",

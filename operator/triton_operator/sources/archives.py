@@ -24,7 +24,7 @@ from triton_operator.repository.files import FILE_MODE, copy_file, require_space
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sources import paths
 from triton_operator.sources.members import Kind, Member, Plan, plan
-from triton_operator.sources.workdir import make_folders
+from triton_operator.sources.workdir import make_folders, write_back
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
@@ -217,6 +217,7 @@ def _write(reader: IO[bytes], member: Member, target: Path, cancel: Cancellation
                 part.update(block)
                 writer.write(block)
             parts.append(part.digest())
+            write_back(writer.fileno(), writer.tell())
         if writer.tell() != member.size or reader.read(1):
             raise ValueError(f"{member.name!r} does not have the size that its header states")
     return FileEntry(member.size, combine(parts))

@@ -52,10 +52,11 @@ class Refusal(Exception):
 class Client:
     """One bucket, for one listing or fetch. Cheap to make: connections and keys are kept elsewhere."""
 
-    def __init__(self, access: Access, bucket: str, abort: Abort | None = None) -> None:
+    def __init__(self, access: Access, bucket: str, *, patient: bool = False) -> None:
         self.access = access
         self.bucket = bucket
-        self.abort = abort or Abort()
+        self.abort = Abort()
+        self._patient = patient
 
     def head(self, key: str, query: Mapping[str, str], headers: Mapping[str, str]) -> dict[str, str]:
         with self.open("HEAD", key, query, headers, LOOK_SECONDS) as reply:
@@ -72,7 +73,7 @@ class Client:
         """One attempt. Raises Refusal or Interrupted. Redirects are never followed to another endpoint."""
         for may_move in (True, False):
             hint = _bucket_region(self.access.endpoint, self.bucket)
-            origin, base, region = _address(self.access, self.bucket, hint[0] if hint else self.access.region)
+            origin, base, region = address(self.access, self.bucket, hint[0] if hint else None)
             target = f"{base}/{quote(key)}" + (f"?{urlencode(query, quote_via=quote)}" if query else "")
             signed = self._sign(method, target, {"Host": origin.host, **headers}, region)
             with exchange(origin, method, target, signed, timeout, self.abort) as reply:
@@ -90,14 +91,9 @@ class Client:
                 raise refusal
             hint[:] = [home]
 
-    def look(self, attempt: Callable[[], T]) -> T:
-        return self._retry(attempt, LOOK_PAUSES, time.monotonic() + LOOK_SECONDS / 4)
-
-    def persist(self, attempt: Callable[[], T]) -> T:
-        return self._retry(attempt, TRANSFER_PAUSES, time.monotonic() + STALL_SECONDS * 2.5)
-
-    def _retry(self, attempt: Callable[[], T], pauses: tuple[float, ...], last_start: float) -> T:
-        remaining = iter(pauses)
+    def retry(self, attempt: Callable[[], T]) -> T:
+        last_start = time.monotonic() + (STALL_SECONDS * 2.5 if self._patient else LOOK_SECONDS / 8)
+        remaining = iter(TRANSFER_PAUSES if self._patient else LOOK_PAUSES)
         while True:
             try:
                 return attempt()
@@ -174,13 +170,14 @@ def _bucket_region(endpoint: str | None, bucket: str) -> list[str]:
 
 
 @lru_cache(maxsize=1024)
-def _address(access: Access, bucket: str, region: str | None) -> tuple[Origin, str, str]:
+def address(access: Access, bucket: str, named_region: str | None) -> tuple[Origin, str, str]:
     """Where to connect, the path of the bucket there, and the region to sign for."""
-    endpoint = access.endpoint
-    if endpoint is None or AWS_ENDPOINT.fullmatch(endpoint):
+    endpoint, aws = access.endpoint, AWS_ENDPOINT.fullmatch(access.endpoint or "")
+    region = named_region or (aws and aws["region"]) or access.region
+    if endpoint is None or aws:
         from triton_operator.sources import identity
 
-        endpoint, region = identity.aws_endpoint(region)
+        endpoint, region = identity.aws_endpoint(region, configurable=endpoint is None)
     scheme, _, host, *folders = endpoint.rstrip("/").split("/")
     virtual = host.endswith(".amazonaws.com") if access.virtual_hosts is None else access.virtual_hosts
     # A wildcard certificate does not cover a name with dots.

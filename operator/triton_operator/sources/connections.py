@@ -20,7 +20,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
 
-_CONNECT_SECONDS = 4
+_CONNECT_SECONDS = 3
 # S3 closes a connection after about 20 idle seconds, and a NAT may forget one without a word.
 _IDLE_SECONDS = 15
 _MAX_IDLE = 64
@@ -182,6 +182,7 @@ def _connect(origin: Origin) -> socket.socket:
             connection.set_tunnel(origin.host, headers=_proxy_headers(proxy))
     else:
         connection = HTTPConnection(address, timeout=_CONNECT_SECONDS)
+    connection._create_connection = _dial  # type: ignore[attr-defined]
     try:
         connection.connect()
     except (OSError, HTTPException, UnicodeError) as error:
@@ -189,6 +190,19 @@ def _connect(origin: Origin) -> socket.socket:
         raise _interruption(error) from None
     link: socket.socket = connection.sock
     return link
+
+
+def _dial(address: tuple[str, int], timeout: float, *_: object) -> socket.socket:
+    """S3's name has eight addresses, and behind a firewall the default would wait for each in turn."""
+    deadline, failure = time.monotonic() + timeout * 1.5, OSError()
+    for *_details, peer in socket.getaddrinfo(*address, type=socket.SOCK_STREAM):
+        try:
+            return socket.create_connection((str(peer[0]), address[1]), timeout)
+        except OSError as error:
+            failure = error
+        if time.monotonic() > deadline:
+            break
+    raise failure
 
 
 @lru_cache(maxsize=16)

@@ -20,9 +20,8 @@ from triton_operator.sources.journal import Checkpoint, Journal
 from triton_operator.sources.lanes import Task
 from triton_operator.sources.listing import RemoteFile
 from triton_operator.sources.remote import RemoteObject
+from triton_operator.sources.workdir import write_back
 
-# How far behind the checked bytes the page cache is still asked to let go. Write-back takes a while.
-_RELEASE_WINDOW = 32 * PART_SIZE
 # What a kill can cost for each connection.
 _CHECKPOINT_BYTES = 1 << 20
 
@@ -148,10 +147,7 @@ class Download:
             start, end = self._span(self._checked)
             if self._checksum:
                 self._feed(descriptor, start, end, buffer, self._checksum.update)
-            if self._count > 1 and hasattr(os, "posix_fadvise"):
-                # Starts writing dirty pages back and drops clean ones, which count as the pod's memory.
-                behind = max(0, end - _RELEASE_WINDOW)
-                os.posix_fadvise(descriptor, behind, end - behind, os.POSIX_FADV_DONTNEED)
+            write_back(descriptor, end)
             self._checked += 1
         return True
 

@@ -12,13 +12,13 @@ from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
 from triton_operator.limits import MIB, Limits
-from triton_operator.repository.files import require_space
+from triton_operator.repository.files import flush_tree, require_space
 from triton_operator.repository.tree import LocalFile, SourceTree
 from triton_operator.sources import lanes, paths
 from triton_operator.sources.access import Access
 from triton_operator.sources.client import Client
 from triton_operator.sources.download import Download, Transfer
-from triton_operator.sources.journal import Journal, load_receipt, save_receipt
+from triton_operator.sources.journal import Journal, is_cheap_to_hash, load_receipt, save_receipt
 from triton_operator.sources.listing import Listing, RemoteFile, list_with
 from triton_operator.sources.remote import changing, downloaded_bytes
 from triton_operator.sources.workdir import make_folders, prune
@@ -43,7 +43,7 @@ def fetch(
 ) -> SourceTree:
     """Owns `workdir`. The tree is not necessarily flushed."""
     cancel.check()
-    client = Client(access, source.bucket)
+    client = Client(access, source.bucket, patient=True)
     if tree := load_receipt(workdir / _RECEIPT, listing.fingerprint, cancel):
         _confirm(client, source, listing, limits, cancel)
         progress(listing.size, listing.size)
@@ -54,7 +54,10 @@ def fetch(
         from triton_operator.sources.archives import unpack
 
         tree = unpack(tree.root / listing.files[0].path, workdir / _UNPACKED, source, limits, cancel) or tree
-    save_receipt(workdir / _RECEIPT, listing.fingerprint, tree)
+    if flushed := not is_cheap_to_hash(tree):
+        root = tree.root
+        lanes.run([lambda _: flush_tree(root)], 1, client.abort, cancel)
+    save_receipt(workdir / _RECEIPT, listing.fingerprint, tree, flushed=flushed)
     if tree.root.name == _UNPACKED:
         shutil.rmtree(workdir / _OBJECTS)
     return tree

@@ -40,10 +40,11 @@ def forget() -> None:
 
 
 @lru_cache(maxsize=64)
-def aws_endpoint(region: str | None) -> tuple[str, str]:
-    """The URL and the region, with regard to partitions, FIPS and ~/.aws/config."""
+def aws_endpoint(region: str | None, *, configurable: bool) -> tuple[str, str]:
+    """The URL and the region, with regard to partitions, FIPS and, if `configurable`, ~/.aws/config."""
+    config = Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=not configurable)  # type: ignore[call-arg]
     with _explained(Access()), _lock:
-        meta = _session().create_client("s3", region, config=Config(signature_version=UNSIGNED)).meta
+        meta = _session().create_client("s3", region, config=config).meta
     return meta.endpoint_url, "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
 
 

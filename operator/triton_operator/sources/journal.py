@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.repository.digest import PART_SIZE, FileEntry, hash_file
-from triton_operator.repository.files import flush_tree
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sources.listing import RemoteFile
 
@@ -64,12 +63,13 @@ class Journal:
             self._file.write(line)
 
 
-def save_receipt(path: Path, fingerprint: str, tree: SourceTree) -> None:
-    """Marks a fetch as complete. Hashing a small tree again is cheaper than flushing it here."""
+def is_cheap_to_hash(tree: SourceTree) -> bool:
     size = sum(entry.size for entry in tree.files.values())
-    flushed = size > PART_SIZE or len(tree.files) > _MAX_FILES_TO_REHASH
-    if flushed:
-        flush_tree(tree.root)
+    return size <= PART_SIZE and len(tree.files) <= _MAX_FILES_TO_REHASH
+
+
+def save_receipt(path: Path, fingerprint: str, tree: SourceTree, *, flushed: bool) -> None:
+    """Marks a fetch as complete. A tree that was not flushed is hashed again before it is trusted."""
     files = {
         name: [entry.size, entry.digest, entry.etag, os.stat(f"{tree.root}/{name}").st_mtime_ns]
         for name, entry in tree.files.items()

@@ -12,7 +12,7 @@ from triton_operator.sources.connections import Abort
 MAX_LANES = 64
 BUFFER_SIZE = 256 << 10
 _POLL_SECONDS = 0.05
-# A lane that takes longer to stop is still connecting, and will stop before it touches a file.
+# A lane that takes longer to stop is connecting or flushing, and will write nothing more.
 _STOP_SECONDS = 0.3
 
 Task = Callable[[memoryview], Iterable["Task"] | None]

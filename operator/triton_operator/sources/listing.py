@@ -85,7 +85,7 @@ def list_with(client: Client, source: Source, limits: Limits) -> Listing:
 
 def _list_object(client: Client, source: Source, limits: Limits) -> Listing:
     query = {"versionId": source.version_id} if source.version_id else {}
-    headers = client.look(lambda: client.head(source.key, query, {}))
+    headers = client.retry(lambda: client.head(source.key, query, {}))
     length, etag = headers.get("content-length", ""), headers.get("etag", "")
     # Some tools mark a folder with an empty object that has no slash.
     is_marker = length == "0" and "directory" in headers.get("content-type", "")
@@ -135,7 +135,7 @@ def walk(client: Client, key: str, limits: Limits) -> Iterator[RemoteFile]:
     seen = 0
     while seen <= limits.max_files + _MAX_SKIPPED_KEYS:
         try:
-            files, token = client.look(partial(_page, client, query))
+            files, token = client.retry(partial(_page, client, query))
         except Refusal as refusal:
             needed = "s3:ListBucket for a prefix, or s3:GetObject for an object that exists"
             raise client.explain(refusal, key, needed) from None

@@ -99,10 +99,10 @@ class RemoteObject:
 
         with self._explained():
             while position < end:
-                self._client.persist(attempt)
+                self._client.retry(attempt)
 
     def _head(self, query: Mapping[str, str], headers: dict[str, str]) -> Mapping[str, str]:
-        reply = self._client.persist(lambda: self._client.head(self._file.key, query, self._pin | headers))
+        reply = self._client.retry(lambda: self._client.head(self._file.key, query, self._pin | headers))
         self._require_same(reply)
         return reply
 

@@ -1,11 +1,22 @@
-"""The folders of a fetch."""
+"""The folders and files of a fetch."""
 
 import os
 import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from triton_operator.limits import MIB
 from triton_operator.repository.files import FOLDER_MODE
+
+# Pages can be dropped only once they are written, so each is asked again for this long.
+_WRITE_BACK_WINDOW = 256 * MIB
+
+
+def write_back(descriptor: int, end: int) -> None:
+    """Starts writing the pages before `end`, and drops written ones: they count as a pod's memory."""
+    if end >= MIB and hasattr(os, "posix_fadvise"):
+        start = max(0, end - _WRITE_BACK_WINDOW)
+        os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
 
 
 def make_folders(root: Path, folders: Iterable[str]) -> None:
