@@ -129,7 +129,7 @@ class Cluster:
     def api(self) -> "ApiClient":
         from kubernetes.config import new_client_from_config
 
-        client: ApiClient = new_client_from_config(str(self.kubeconfig))  # type: ignore[no-untyped-call]
+        client: ApiClient = new_client_from_config(str(self.kubeconfig))
         return client
 
     def audit(self) -> list[dict[str, Any]]:

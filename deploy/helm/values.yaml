@@ -72,7 +72,7 @@ health:
 
 # The operator's pod. docs/install.md gives the measurement behind these.
 resources:
-  requests: {cpu: 100m, memory: 1Gi}
+  requests: {cpu: 100m, memory: 768Mi}
   limits: {memory: 7Gi}
 nodeSelector: {}
 tolerations: []
@@ -103,7 +103,7 @@ job:
   image: "" # the operator's; any other must have the same version of triton-operator
   activeDeadlineSeconds: 7200
   resources:
-    requests: {cpu: "1", memory: 1Gi}
+    requests: {cpu: "1", memory: 768Mi}
     limits: {memory: 4Gi}
   nodeSelector: {}
   tolerations: []
