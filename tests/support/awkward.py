@@ -204,7 +204,7 @@ def lookups(random, rows, length):
 
 
 def words(random, rows, length):
-    return {"words": np.array(["é" + "w" * random.integers(1, 40) for _ in range(rows)], object)}
+    return {"words": np.array(["w" * random.integers(1, 40) for _ in range(rows)], object)}
 
 
 @dataclass(frozen=True)

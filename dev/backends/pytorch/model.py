@@ -5,13 +5,13 @@ never calls eval() on TorchScript, and slices every output by rows whatever its 
 It shares no code with the operator, so that it can judge the operator's configs.
 """
 
+import gc
 import importlib.util
 import json
 import re
 from pathlib import Path
 
 import numpy as np
-import torch
 import triton_python_backend_utils as pb_utils
 
 TYPES = {"BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64", "STRING"}
@@ -32,6 +32,13 @@ def model_dims(tensor):
 
 class TritonPythonModel:
     def initialize(self, args):
+        global torch  # imported late: Triton first imports this file in another process, to complete the config
+        gc.disable()  # it would take a good part of the import's time
+        import torch
+
+        gc.freeze()
+        gc.enable()
+
         torch.set_num_threads(1)
         config = json.loads(args["model_config"])
         self.batched = config["max_batch_size"] > 0

@@ -79,7 +79,8 @@ def _ignores_excess(
 
 def _folds_rows(subject: Subject, group: Sequence[Axis], size: int, answer: Sequence[Array]) -> bool:
     """Tracing bakes len(x) into a view, which then pours further rows into the next axis."""
-    return all(axis == 0 and len(subject.shapes[tensor]) > 1 for tensor, axis in group) and any(
-        before.shape[:1] == after.shape[:1] == (size,) and before.shape != after.shape
-        for before, after in zip(subject.answer, answer, strict=True)
+    return (
+        all(axis == 0 and len(subject.shapes[tensor]) > 1 for tensor, axis in group)
+        and all(len(array) == size for array in answer)
+        and any(before.shape != after.shape for before, after in zip(subject.answer, answer, strict=True))
     )

@@ -95,7 +95,7 @@ def inspect_positional(caller: Caller, examples: Sequence[Example]) -> Findings:
     if any(example.data_type == "STRING" or not example.shape for example in examples):
         raise _needs_torchscript("takes text or a scalar")
     names = ["output"] if values[0] is result else [f"output{index}" for index in range(len(values))]
-    return probe(Subject(caller, examples, start), names, drew_random=lambda: caller.drew_random)
+    return probe(Subject(caller, examples, start), names, may_be_random=caller.may_be_random())
 
 
 def _needs_torchscript(problem: str) -> StallingError:

@@ -1,9 +1,12 @@
 """Checks a custom backend's library without loading it."""
 
+import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from triton_operator.errors import Reason, StallingError
+from triton_operator.limits import MIB
 
 _PREFIX = "TRITONBACKEND_"
 _REQUIRED = "ModelInstanceExecute"
@@ -11,7 +14,9 @@ _HOOKS = (
     "Initialize", "Finalize", "GetBackendAttribute", "ModelInitialize", "ModelFinalize",
     "ModelInstanceInitialize", "ModelInstanceFinalize", "ModelInstanceReady", _REQUIRED,
 )  # fmt: skip
-_MAX_SYMBOLS = 500_000
+_SYMBOL = struct.Struct("<I2xH16x")  # its name's offset, and its section, which is 0 for an import
+_MAX_TABLE_BYTES = 64 * MIB
+_MAX_NAME = 64
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,6 @@ class Library:
 
 def read_library(path: Path, shown: str) -> Library:
     from elftools.elf.elffile import ELFFile
-    from elftools.elf.sections import SymbolTableSection
 
     def invalid(problem: str) -> StallingError:
         return StallingError(
@@ -34,17 +38,32 @@ def read_library(path: Path, shown: str) -> Library:
     with path.open("rb") as file:
         try:
             elf = ELFFile(file)
-            shared, architecture = elf["e_type"] == "ET_DYN", elf["e_machine"]
+            shared, architecture = (
+                elf["e_type"] == "ET_DYN" and elf.elfclass == 64 and elf.little_endian,
+                elf["e_machine"],
+            )
             table = next(elf.iter_sections("SHT_DYNSYM"), None)
-            exported = set()
-            if isinstance(table, SymbolTableSection):
-                symbols = map(table.get_symbol, range(min(table.num_symbols(), _MAX_SYMBOLS)))
-                exported = {symbol.name for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"}
+            exported = _exports(file, table, elf.get_section(table["sh_link"])) if table and shared else set()
         except Exception as error:  # a damaged file fails anywhere in the parser
             raise invalid("is not an ELF file, or is truncated") from error
     if not shared:
-        raise invalid("is not a shared object")
+        raise invalid("is not a 64-bit shared object")
     if _PREFIX + _REQUIRED not in exported:
         raise invalid(f"does not export {_PREFIX}{_REQUIRED}")
     hooks = tuple(hook for hook in _HOOKS if _PREFIX + hook in exported)
     return Library(str(architecture).removeprefix("EM_").lower(), hooks)
+
+
+def _exports(file: BinaryIO, symbols: Any, strings: Any) -> set[str]:
+    """Decoded here, since pyelftools takes seconds over a large library's symbols."""
+
+    def read(section: Any) -> bytes:
+        file.seek(section["sh_offset"])
+        return file.read(min(section["sh_size"], _MAX_TABLE_BYTES))
+
+    names = read(strings)
+    return {
+        names[offset : offset + _MAX_NAME].partition(b"\0")[0].decode(errors="replace")
+        for offset, section in _SYMBOL.iter_unpack(read(symbols))
+        if section and names.startswith(_PREFIX.encode(), offset)
+    }

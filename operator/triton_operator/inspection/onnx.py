@@ -68,6 +68,7 @@ def inspect(session: Any, examples: Sequence[Example], hints: Sequence[Example] 
     findings = probe(
         Subject(run, declared, start),
         [port.name for port in outputs],
+        may_be_random=None,
         declared=True,
         veto=(Batching.NO_BATCH_AXIS, f"the file fixes the first axis of {fixed[0]!r}") if fixed else None,
     )

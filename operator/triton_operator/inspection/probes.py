@@ -1,7 +1,6 @@
 """From a loaded model to its findings."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from triton_operator.inspection.axes import variable_axes
 from triton_operator.inspection.findings import VARIABLE, Batching, Findings, Port
@@ -9,20 +8,22 @@ from triton_operator.inspection.rows import judge_batching, with_rows
 from triton_operator.inspection.samples import Style, data_type_of
 from triton_operator.inspection.subject import Subject
 
-_MAX_REPEATS = 32
-_REPEAT_SECONDS = 0.05
+_MANY_REPEATS = 32
 
 
 def probe(
     subject: Subject,
     output_names: Sequence[str],
     *,
-    drew_random: Callable[[], bool] = lambda: False,
+    may_be_random: bool | None,
     declared: bool = False,
     veto: tuple[Batching, str] | None = None,
 ) -> Findings:
-    """`declared`: the file states which axes are variable. `veto`: the backend cannot batch this model."""
-    deterministic = _is_deterministic(subject, drew_random)
+    """`may_be_random` is None where the runtime does not tell whether the model draws random numbers.
+
+    `declared`: the file states which axes are variable. `veto`: the backend cannot batch this model.
+    """
+    deterministic = _is_deterministic(subject, may_be_random)
     batching, evidence = judge_batching(subject, deterministic)
     if veto and batching is not Batching.NO_BATCH_AXIS:
         batching, evidence = veto
@@ -48,16 +49,14 @@ def probe(
     return Findings(inputs, _outputs(subject, output_names, batched), batching, evidence, deterministic)
 
 
-def _is_deterministic(subject: Subject, drew_random: Callable[[], bool]) -> bool:
+def _is_deterministic(subject: Subject, may_be_random: bool | None) -> bool:
     """Dropout on a small tensor, or before an argmax, often gives the same answer twice."""
-    deadline = time.process_time() + _REPEAT_SECONDS
+    thorough = subject.is_cheap if may_be_random is None else may_be_random
     inputs = subject.sample()
-    for _ in range(_MAX_REPEATS):
+    for _ in range(_MANY_REPEATS if thorough else 1 + subject.is_cheap):
         answer = subject.try_run(inputs)
         if answer is None or not subject.same(subject.answer, answer):
             return False
-        if time.process_time() > deadline and not drew_random():
-            break
     return True
 
 
@@ -72,7 +71,9 @@ def _outputs(subject: Subject, names: Sequence[str], batched: bool) -> tuple[Por
     ports = []
     for index, (name, array) in enumerate(zip(names, subject.answer, strict=True)):
         shape = tuple(
-            size if all(seen[index][axis : axis + 1] == (size,) for seen in subject.seen) else VARIABLE
+            size
+            if size and all(seen[index][axis : axis + 1] == (size,) for seen in subject.seen)
+            else VARIABLE
             for axis, size in enumerate(array.shape)
         )
         ports.append(Port(name, data_type_of(array), (VARIABLE, *shape[1:]) if batched else shape))

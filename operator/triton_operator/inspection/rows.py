@@ -20,8 +20,8 @@ def with_rows(shapes: Shapes, count: int) -> Shapes:
 def judge_batching(subject: Subject, deterministic: bool) -> Verdict:
     if len({shape[0] for shape in subject.shapes}) > 1:
         return Batching.NO_BATCH_AXIS, "the inputs differ in their first axis"
-    styles = [style for style in Style if subject.style.value <= style.value < Style.ZERO.value]
-    rounds = [(style, count) for style in styles or [subject.style] for count in (_FEW, MAX_BATCH_SIZE)]
+    others = [style for style in Style if subject.style.value < style.value < Style.ZERO.value]
+    rounds = [(subject.style, _FEW), (subject.style, MAX_BATCH_SIZE), *((style, _FEW) for style in others)]
     informative = False
     for index, (style, count) in enumerate(rounds):
         if informative and not subject.is_cheap:

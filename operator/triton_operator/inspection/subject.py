@@ -96,6 +96,8 @@ def _kinds(answer: Sequence[Array]) -> list[object]:
 def _close(first: Array, second: Array, tolerance: float) -> bool:
     if first.shape != second.shape or first.dtype.kind != "f":
         return bool(np.array_equal(first, second))
+    if first.tobytes() == second.tobytes():
+        return True
     # A few huge values, such as those that mask logits, must not hide differences in the others.
     magnitudes = np.abs(first[np.isfinite(first)].astype(np.float64))
     ordinary = magnitudes[magnitudes < 1e4]

@@ -62,19 +62,19 @@ class Caller:
     def __init__(self, module: Callable[..., Any], device: torch.device, keys: Sequence[str] = ()) -> None:
         """With `keys`, the inputs are passed as one dict."""
         self._module, self._device, self._keys = module, device, keys
-        self.drew_random = False
+        self._random_state = torch.get_rng_state()
+
+    def may_be_random(self) -> bool:
+        return self._device.type != "cpu" or not torch.equal(self._random_state, torch.get_rng_state())
 
     def call(self, inputs: Sequence[Array]) -> Any:
         values = [
             array.ravel().tolist() if array.dtype == object else torch.from_numpy(array).to(self._device)
             for array in inputs
         ]
-        before = torch.get_rng_state()
         # Optimising a graph for each new shape would cost more than the few runs that it gets.
         with torch.no_grad(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            result = self._module(*([dict(zip(self._keys, values, strict=True))] if self._keys else values))
-        self.drew_random |= not torch.equal(before, torch.get_rng_state())
-        return result
+            return self._module(*([dict(zip(self._keys, values, strict=True))] if self._keys else values))
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         result = self.call(inputs)

@@ -1,8 +1,8 @@
 """Inspects a TorchScript module."""
 
 import zipfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice, permutations
 from pathlib import Path
@@ -88,10 +88,22 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
             [f"each key of {arguments[0].name}"] if wrapper.takes_keys(arguments) else names,
             "The file does not record its inputs; only a module saved straight after torch.jit.trace does.",
         )
-    findings = _inspect_call(loaded, call, schema.returns[0].type)
+    with _checked_kernels(loaded.module):
+        findings = _inspect_call(loaded, call, schema.returns[0].type)
     origin = "that tracing recorded" if from_file else "of the examples" if examples else "that were declared"
     notes = (f"Ran the model on inputs of the types and shapes {origin}.", *findings.notes)
     return replace(findings, used_hints=not (from_file or examples), notes=notes)
+
+
+@contextmanager
+def _checked_kernels(module: Any) -> Iterator[None]:
+    """oneDNN's LSTM takes an input of any width, reading past its weights, so that axis would look variable."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(before and module.inlined_graph.findNode("aten::lstm") is None)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
 
 
 def _plan(arguments: Sequence[Any], examples: Sequence[Example], strict: bool) -> Call:
@@ -161,7 +173,7 @@ def _inspect_call(loaded: Loaded, call: Call, returns: Any) -> Findings:
     findings = probe(
         subject,
         _output_names(result, outputs),
-        drew_random=lambda: caller.drew_random,
+        may_be_random=caller.may_be_random(),
         veto=_TEXT_LEAKS if has_text else None,
     )
     return replace(

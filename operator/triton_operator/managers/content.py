@@ -1,14 +1,17 @@
 """What a file is, from its first bytes or its table of contents. Nothing here loads a model."""
 
+import io
 import re
 import zipfile
 from enum import Enum
 from pathlib import Path
 
 from triton_operator.errors import Reason, StallingError
+from triton_operator.limits import MIB
 
 _EXPORT = "Export the model with torch.jit.trace(model.eval(), example).save('model.pt'), or to ONNX."
 _HEAD_BYTES = 64
+_MAX_CONTENTS_BYTES = 16 * MIB
 
 
 class Content(Enum):
@@ -47,13 +50,22 @@ _SIGNS = (
 )
 
 
+class _ShortReads(io.BufferedReader):
+    """zipfile reads a table of contents whole, at whatever size the file claims."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size and size > _MAX_CONTENTS_BYTES:
+            raise zipfile.BadZipFile
+        return super().read(size)
+
+
 def content_of(path: Path) -> Content:
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     if not head.startswith(b"PK"):
         return next((content for sign, content in _SIGNS if re.match(sign, head, re.DOTALL)), Content.UNKNOWN)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with _ShortReads(io.FileIO(path)) as file, zipfile.ZipFile(file) as archive:
             names = {name.partition("/")[2] for name in archive.namelist()}
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         return Content.TRUNCATED

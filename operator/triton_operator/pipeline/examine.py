@@ -1,7 +1,7 @@
 """From a model's files to a config under which it is served correctly, or to the reason why it cannot be."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -10,12 +10,13 @@ from triton_operator.api.spec import Check, Format, Spec
 from triton_operator.api.tensors import DataType
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
-from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings
+from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings, Naming
 from triton_operator.limits import Limits
 from triton_operator.managers import fit
 from triton_operator.managers.declared import backend_of, declared_config, shared_files
 from triton_operator.managers.format_manager import FormatManager
 from triton_operator.managers.formats import manager_for
+from triton_operator.managers.pytorch import RUNTIME
 from triton_operator.managers.storage_info import ModelStorageInfo
 from triton_operator.managers.torchscript import is_wrapped_in
 from triton_operator.modelconfig import ModelConfig
@@ -156,6 +157,8 @@ def _inspect(inspector: Inspector, spec: Spec, declared: ModelConfig, bundled: b
         except StallingError as error:
             if error.reason is not Reason.INSPECTION_FAILED:
                 raise
+    if declared.runtime == RUNTIME and findings.naming is Naming.ARGUMENTS:
+        findings = replace(findings, naming=Naming.ORDER)  # the Python runtime ignores names
     if Check.DETERMINISM not in spec.skip_checks:
         fit.check_determinism(findings, " If it is meant to be random, add Determinism to spec.skipChecks.")
     return findings, key

@@ -42,7 +42,7 @@ _ENVIRONMENT = {
     "USER": "sandbox",
 }
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "import gc, json, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[1]);"
     "from triton_operator.sandbox.server import serve; serve(sys.argv[2])"
 )
 
@@ -111,7 +111,9 @@ class Sandbox:
         cancel.check()
         use_landlock = self._uses_landlock()
         scratch.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="sandbox-", dir=scratch) as folder:
+        with tempfile.TemporaryDirectory(
+            prefix="sandbox-", dir=scratch, ignore_cleanup_errors=True
+        ) as folder:
             order = Order(
                 task=task.model_copy(update={"model": task.model.absolute()}),
                 scratch=Path(folder).absolute(),
@@ -201,6 +203,8 @@ class Sandbox:
                 f"The model ran out of memory, with a limit of {memory} bytes. "
                 f"Raise --max-inspection-memory-bytes. {SKIP_RUN}"
             )
+        if ending is Ending.WROTE_TOO_MUCH:
+            raise failed(f"The model wrote more temporary files than it may, twice its own size. {SKIP_RUN}")
         if ending is Ending.CRASHED:
             raise failed(
                 f"The model crashed the process that ran it ({body.decode()}). Export it again, or if it was "

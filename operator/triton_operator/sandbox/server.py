@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from triton_operator.limits import MIB
@@ -28,6 +29,7 @@ _PR_SET_PDEATHSIG = 1
 # Thread stacks and the arenas of allocators are reserved, but mostly never used.
 _RESERVED_BYTES = 512 * MIB
 _RESIDENT, _DATA = 1, 5
+_MAX_FILES = 256
 
 
 def serve(runtime: str) -> None:
@@ -35,7 +37,8 @@ def serve(runtime: str) -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     work.warm_up(runtime)
-    gc.freeze()
+    gc.freeze()  # or each worker's collector would copy every page
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as channel:
@@ -91,10 +94,20 @@ def _watch(order: Order, worker: int, replies: int, channel: socket.socket) -> b
             ending = ending or Ending.TOO_SLOW
         if _memory(worker, _RESIDENT) > ceiling:
             ending = Ending.TOO_LARGE
+        if _overflows(order.scratch, order.max_file_bytes):
+            ending = Ending.WROTE_TOO_MUCH
     os.kill(worker, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     detail = (signal.strsignal(-code) or "") if code < 0 else f"exit code {code}"
     return f"{ending}\n".encode() + (reply if ending is Ending.FINISHED else detail.encode())
+
+
+def _overflows(scratch: Path, max_bytes: int) -> bool:
+    """Scratch is on the volume that every model shares."""
+    with suppress(OSError):  # the worker is changing it
+        sizes = [path.lstat().st_size for path in islice(scratch.rglob("*"), _MAX_FILES)]
+        return len(sizes) == _MAX_FILES or sum(sizes) > max_bytes
+    return False
 
 
 def _worker(order: Order, outlet: int) -> None:
@@ -112,7 +125,11 @@ def _worker(order: Order, outlet: int) -> None:
 
 
 def _set_limits(order: Order) -> None:
-    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: order.max_file_bytes}
+    limits = {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_FSIZE: order.max_file_bytes,
+        resource.RLIMIT_NOFILE: _MAX_FILES,
+    }
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         with suppress(OSError):  # if the pod runs out of memory, the model goes first

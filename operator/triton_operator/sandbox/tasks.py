@@ -59,4 +59,5 @@ class Ending(StrEnum):
     CRASHED = "crashed"
     TOO_SLOW = "slow"
     TOO_LARGE = "large"
+    WROTE_TOO_MUCH = "wrote"
     TOO_TALKATIVE = "talkative"

@@ -32,9 +32,9 @@ def warm_up(runtime: str) -> None:
 
     _inspector(Format.PYTORCH)
     torch.set_num_threads(1)  # a thread pool does not survive a fork
-    layer = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(1, 2))  # type: ignore[no-untyped-call]
+    source = "def forward(self, x: Tensor):\n    return [torch.matmul(x, torch.ones([2, 2]))]\n"
     saved = io.BytesIO()
-    torch.jit.save(wrapper.wrap(layer, "def forward(self, x: Tensor):\n    return [self.model(x)]\n"), saved)
+    torch.jit.save(wrapper.wrap(torch.nn.Module(), source), saved)
     module = torch.jit.load(io.BytesIO(saved.getvalue()))  # type: ignore[no-untyped-call]
     torchscript.inspect(torchscript.Loaded(module, torch.device("cpu")), [Example("x", "FP32", (1, 2))])
 
