@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dev import pretrained
-from dev.process import wait_until
+from dev.process import answers, wait_until
 from dev.samples import ask, model_manifest, python_scaler, torchscript_scaler
 from tests.support.models import contents, leftovers, message, snapshot, versions_on_disk
 
@@ -68,7 +68,7 @@ def test_a_model_through_its_life(site, start_triton, executor):
     site.delete("m")
     assert not model.exists()
     assert leftovers(site.volume) == []
-    assert {row["state"] for row in triton.index()} <= {"UNAVAILABLE"}
+    assert not answers(f"{triton.url}/v2/models/m/ready")
 
 
 def test_idle_passes_and_a_restart_download_write_and_touch_nothing(site):

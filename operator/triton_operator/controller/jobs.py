@@ -1,6 +1,5 @@
 """Runs `prepare` as a Kubernetes Job that writes to staging on the shared volume."""
 
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -105,7 +104,7 @@ class JobExecutor:
         job = self._kube.find(f"{self._jobs}/{name}")
         if job is None or "deletionTimestamp" in job["metadata"] or not (folder / ORDER).exists():
             self.release(request.name)
-            shutil.rmtree(folder, ignore_errors=True)
+            request.store.discard(folder)
             folder.mkdir(parents=True)
             write_atomically(folder / ORDER, order)
             with self._turn(waiting, cancel):

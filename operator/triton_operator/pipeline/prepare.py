@@ -4,7 +4,6 @@ It takes and returns plain values, so that it runs in the operator's process or 
 """
 
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -66,7 +65,7 @@ def prepare(
 ) -> Prepared:
     store, source, listing = request.store, request.spec.source, request.listing
     view = store.staging / "view"
-    shutil.rmtree(view, ignore_errors=True)
+    store.discard(view)
     store.staging.mkdir(parents=True, exist_ok=True)
     if not (source and access and listing):
         return _Preparation(request, None, sandbox, cancel, downloaded=False).run()
@@ -106,7 +105,7 @@ class _Preparation:
 
     def run(self) -> Prepared:
         for leftover in (self._store.staged, self._store.staged_originals):
-            shutil.rmtree(leftover, ignore_errors=True)
+            self._store.discard(leftover)
         layout, request = self._layout, self._request
         digests = {
             number: content_digest(self._entries(folder)) for number, folder in layout.versions.items()
@@ -162,7 +161,7 @@ class _Preparation:
         if older is not None:
             spec = spec.model_copy(update={"tests": []})
         scratch = self._store.staging / "scratch"
-        shutil.rmtree(scratch, ignore_errors=True)
+        self._store.discard(scratch)
         scratch.mkdir()
         number = draft.number if older is None else older
         return examine(

@@ -41,7 +41,7 @@ class Stager:
             for parent in {"", *parents, *(folder.folders if name else ())}:
                 (root / parent).mkdir(parents=True, exist_ok=True)
             for target, source in folder.files.items():
-                self._place(source, root / target)
+                self._place(source, f"{root}/{target}")
             for path in folder.empty_files:
                 (root / path).touch()
 
@@ -54,20 +54,20 @@ class Stager:
             ):
                 served.add(entry.digest)
                 self._store.staged_originals.mkdir(exist_ok=True)
-                self._place(path, self._store.staged_originals / entry.digest)
+                self._place(path, f"{self._store.staged_originals}/{entry.digest}")
 
-    def _place(self, source: str, target: Path) -> None:
+    def _place(self, source: str, target: str) -> None:
         # Linked, so that a download survives a crash during inspection. Its other name goes before publishing.
         if self._downloaded and source not in self._linked:
             try:
-                os.link(self._tree.root / source, target)
+                os.link(f"{self._tree.root}/{source}", target)
             except PermissionError:
                 pass
             else:
                 self._linked.add(source)
                 return
-        files.copy_file(self._tree.root / source, target, self._cancel)
-        if not self._downloaded and hash_file(target, self._cancel) != self._tree.files[source].digest:
+        files.copy_file(self._tree.root / source, Path(target), self._cancel)
+        if not self._downloaded and hash_file(Path(target), self._cancel) != self._tree.files[source].digest:
             raise CopyDiffers(source)
 
 

@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
@@ -41,9 +42,9 @@ def flush(path: Path) -> None:
 
 
 def flush_tree(root: Path) -> None:
-    paths = [root, *root.rglob("*")]
-    if len(paths) <= _MAX_SEPARATE_FLUSHES or sys.platform != "linux":
-        for path in paths:
+    few = len(list(islice(root.rglob("*"), _MAX_SEPARATE_FLUSHES))) < _MAX_SEPARATE_FLUSHES
+    if few or sys.platform != "linux":
+        for path in (root, *root.rglob("*")):
             flush(path)
         return
     with _descriptor(root) as descriptor:

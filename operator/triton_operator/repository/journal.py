@@ -1,7 +1,6 @@
 """Carries a model's directory through a rollout's stages, writing the record before each."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -33,7 +32,7 @@ def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[S
     shelf = store.new_shelf()
     inodes: dict[str, int | None] = {}
     outgoing = store.staging / "outgoing"
-    shutil.rmtree(outgoing, ignore_errors=True)
+    store.discard(outgoing)
     outgoing.mkdir(parents=True)
 
     def swap(index: int, name: str, arrives: bool) -> Swap:

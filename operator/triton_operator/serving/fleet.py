@@ -123,12 +123,14 @@ class Fleet:
         self.await_unloaded(model, commanded)
 
     def await_unloaded(self, model: str, among: list[Replica] | None = None) -> None:
-        self._await(
-            lambda replica: (
-                (among is not None and replica not in among)
-                or all(version.state == "UNAVAILABLE" for version in replica.versions(model).values())
-            )
-        )
+        def unloaded(replica: Replica) -> bool:
+            if among is not None and replica not in among:
+                return True
+            # The index leaves out a model whose directory is gone, even while it is served.
+            states = replica.versions(model).values()
+            return all(each.state == "UNAVAILABLE" for each in states) and not replica.ready_versions(model)
+
+        self._await(unloaded)
 
     def _await(self, done: Callable[[Replica], bool]) -> None:
         """Bounded: a server that is gone or stuck must not hold up a withdrawal for ever."""

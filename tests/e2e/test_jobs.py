@@ -1,0 +1,94 @@
+import json
+import os
+
+import pytest
+from kubernetes.client import BatchV1Api
+
+from dev.process import wait_until
+from dev.proxy import Fault
+from dev.samples import python_scaler, torchscript_scaler
+from tests.support.models import leftovers, message
+from triton_operator.modelconfig import parse
+
+
+def jobs(site):
+    return BatchV1Api(site.cluster.api).list_namespaced_job(site.namespace).items
+
+
+def secrets(site):
+    return [
+        each for each in site.core.list_namespaced_secret(site.namespace).items if each.metadata.name != "s3"
+    ]
+
+
+def hold_downloads(site):
+    site.proxy.inject(Fault(stall_after=100), when=lambda request: request.is_download)
+
+
+def test_a_restarted_operator_adopts_its_job_which_holds_no_token_and_no_inline_credentials(site, minio):
+    hold_downloads(site)
+    site.start(executor="job")
+    site.apply("m", site.scaler(2))
+    assert site.until("m", lambda status: status.progress).progress.bytes_total == len(torchscript_scaler(2))
+
+    (job,), (secret,), (pod,) = jobs(site), secrets(site), site.node.started
+    assert pod["spec"]["automountServiceAccountToken"] is False
+    assert [owner.uid for owner in secret.metadata.owner_references] == [job.metadata.uid]
+    on_volume = b"".join(path.read_bytes() for path in site.volume.rglob("*") if path.is_file())
+    assert minio.secret_key not in json.dumps(pod) + on_volume.decode(errors="replace")
+
+    site.operator.process.stop()
+    site.start(executor="job")
+    site.operator.process.kill()
+    site.proxy.clear()
+    site.start(executor="job")
+
+    site.ready("m", 1)
+    assert parse((site.repository / "m/config.pbtxt").read_text()).HasField("dynamic_batching")
+    assert (len(site.node.started), site.proxy.downloaded_bytes) == (1, len(torchscript_scaler(2)))
+    wait_until(lambda: not jobs(site) and not secrets(site))
+    assert leftovers(site.volume) == []
+
+
+def test_jobs_are_bounded_and_cancelled_and_staging_outlasts_the_pod(site):
+    hold_downloads(site)
+    site.start("--max-jobs=1", executor="job")
+    site.apply("first", site.upload("first", python_scaler(1) | {"weights": os.urandom(9999)}))
+    site.until("first", lambda status: status.progress)
+    site.apply("second", site.upload("second", python_scaler(2)))
+    site.until("second", lambda status: status.holds("Reconciling") and "--max-jobs" in message(status))
+
+    site.node.terminating = False
+    site.delete("first", wait=False)
+    wait_until(lambda: site.core.list_namespaced_pod(site.namespace).items[0].metadata.deletion_timestamp)
+    assert site.get("first")
+    assert (site.volume / ".triton-operator/staging/first").exists()
+    site.node.terminating = True
+    site.gone("first")
+
+    site.until("second", lambda status: status.progress)
+    edited = site.upload("third", python_scaler(3))
+    site.proxy.hook = lambda request: None
+    site.apply("second", edited)
+    site.ready("second", 1)
+    assert (site.repository / "second/1/model.py").read_bytes() == python_scaler(3)["model.py"]
+    assert (site.node.most_at_once, len(site.node.started), leftovers(site.volume)) == (1, 3, [])
+
+
+@pytest.mark.parametrize(
+    ("template", "condition", "words"),
+    [
+        ({"container": {"resources": {"limits": {"memory": "20Mi"}}}}, "Stalled", "OOMKilled"),
+        ({"container": {"image": "no-such-image"}}, "Stalled", "ImagePullBackOff"),
+        ({"pod": {"nodeSelector": {"gpu": "yes"}}}, "Reconciling", "Unschedulable"),
+        ({"job": {"activeDeadlineSeconds": 2}}, "Stalled", "DeadlineExceeded"),
+    ],
+    ids=["memory", "image", "unschedulable", "deadline"],
+)
+def test_a_job_that_cannot_finish_says_why(site, template, condition, words):
+    hold_downloads(site)
+    site.start(*site.job_flags(**template))
+    site.apply("m", site.upload("m", python_scaler(1)))
+    site.until("m", lambda status: status.holds(condition) and words in message(status, condition))
+    site.delete("m")
+    assert (jobs(site), leftovers(site.volume)) == ([], [])

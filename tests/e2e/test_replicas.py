@@ -1,0 +1,103 @@
+import numpy as np
+import yaml
+
+from dev import ROOT
+from dev.process import wait_until
+from dev.samples import FAIL_ON_LOAD, ask, python_scaler, torchscript_scaler
+from tests.support.models import message, versions_on_disk
+
+
+def list_endpoint(site, name, server):
+    """An IPv4 slice may not hold a loopback address, but an FQDN slice takes it for a name."""
+    site.cluster.apply(
+        {
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {
+                "name": name,
+                "namespace": site.namespace,
+                "labels": {"kubernetes.io/service-name": "triton"},
+            },
+            "addressType": "FQDN",
+            "ports": [{"name": "grpc", "port": server.grpc_port}, {"name": "http", "port": server.port}],
+            "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": False}}],
+        }
+    )
+
+
+def test_replicas_are_followed_as_they_join_restart_and_leave(site, start_triton):
+    # Started on an empty repository, so that only the operator can have loaded anything.
+    first, second = start_triton(site.repository), start_triton(site.repository)
+    second.process.command.remove("--load-model=*")
+    site.start(f"--triton-service={site.namespace}/triton")
+    site.apply("m", site.upload("m", python_scaler(2)))
+    assert site.refused("m", "LoadPending").deployed
+
+    def served_by(loaded, total):
+        return site.until(
+            "m", lambda status: (status.servers.loaded, status.servers.total) == (loaded, total)
+        )
+
+    list_endpoint(site, "first", first)
+    site.ready("m")
+    list_endpoint(site, "second", second)
+    served_by(2, 2)
+    assert [ask(first, "m"), ask(second, "m")] == [2, 2]
+
+    second.stop()
+    assert not served_by(1, 2).holds("Loaded")
+    second.start()
+    served_by(2, 2)
+    assert ask(second, "m") == 2
+
+    first.stop()
+    site.cluster.kubectl("delete", "endpointslice", "first", "-n", site.namespace)
+    assert served_by(1, 1).holds("Ready")
+
+
+def test_a_rollout_that_a_restart_interrupts_is_finished_or_undone(site, start_triton, tmp_path):
+    triton = start_triton(site.repository)
+    site.start(f"--triton-url={triton.url}")
+    site.apply("m", site.upload("v1", python_scaler(1)))
+    site.ready("m")
+
+    def interrupted(factor, ending):
+        gate = tmp_path / f"gate-{factor}"
+        wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)\n        {ending}"
+        site.apply("m", site.upload(f"v{factor}", python_scaler(factor, on_load=wait)))
+        wait_until(lambda: f"loading: m:{factor}" in triton.log())
+        site.operator.process.kill()
+        site.start(f"--triton-url={triton.url}")
+        gate.touch()
+
+    interrupted(2, "pass")
+    site.ready("m", 2)
+    interrupted(3, FAIL_ON_LOAD)
+    assert "these weights are no good" in message(site.refused("m", "LoadFailed"), "Stalled")
+    assert (ask(triton, "m"), versions_on_disk(site.repository / "m")) == (2, [1, 2])
+    assert "RolledBack" in dict(site.events("m"))
+    assert site.operator.metric("triton_operator_rollbacks_total") == 1
+
+
+def test_the_example_ensemble_applied_in_reverse_order_answers_rightly(site, start_triton):
+    triton = start_triton(site.repository)
+    site.start(f"--triton-url={triton.url}")
+    site.cluster.apply(site.secret("minio"))
+    site.bucket.put("scaler/model.pt", torchscript_scaler(2))
+    site.upload("normalize", {path.name: path for path in (ROOT / "examples/models/normalize").glob("*.*")})
+    text = (ROOT / "examples/ensemble.yaml").read_text().replace("s3://models/", site.bucket.uri())
+    ensemble, *members = yaml.safe_load_all(text)
+
+    site.cluster.kubectl("apply", "-n", site.namespace, "-f", "-", stdin=yaml.safe_dump(ensemble))
+    site.refused("pipeline", "DependencyNotReady")
+    site.cluster.kubectl("apply", "-n", site.namespace, "-f", "-", stdin=yaml.safe_dump_all(members))
+    site.ready("pipeline")
+    pixels = np.array([[0, 51, 255], [1, 2, 3]], np.uint8)
+    np.testing.assert_allclose(
+        triton.infer("pipeline", {"pixels": pixels})["scores"], pixels / 255 * 2, atol=1e-6
+    )
+
+    site.delete("score", wait=False)
+    assert "pipeline" in message(site.refused("score", "DependencyNotReady"))
+    site.delete("pipeline")
+    site.gone("score")

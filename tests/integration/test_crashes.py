@@ -1,0 +1,208 @@
+"""A crash at every step of every kind of change."""
+
+import itertools
+import os
+import shutil
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from dev.backends import custom
+from dev.samples import offset, python_scaler
+from tests.support.crashes import crashing_at, like_nfs
+from tests.support.models import contents, leftovers, reason
+from triton_operator.modelconfig import parse
+from triton_operator.serving.replica import Replica
+
+FILESYSTEMS = pytest.mark.parametrize("filesystem", [nullcontext, like_nfs], ids=["exchange", "nfs"])
+
+
+@dataclass
+class Change:
+    before: list[int]
+    factor: int | None
+    spec: dict = field(default_factory=dict)
+    input_name: str = "x"
+
+
+CHANGES = {
+    "first": Change([], 1),
+    "new version": Change([1, 2], 3),
+    "config": Change([1, 2], 2, {"config": offset(1)}),
+    "both": Change([1, 2], 3, {"config": offset(1)}),
+    "replaced": Change([1, 2], 3, {"version": 2}),
+    "lower": Change([1, 2], 3, {"version": 1}),
+    "signature": Change([1, 2], 3, {"allowBreakingChanges": True}, "y"),
+    "delete": Change([1, 2], None),
+}
+
+
+def entries(model):
+    """By name, the content of each version folder and of the config."""
+    found = model.iterdir() if model.is_dir() else ()
+    return {entry.name: contents(entry) if entry.is_dir() else entry.read_text() for entry in found}
+
+
+def each_crash(pipeline, act, filesystem):
+    """Runs `act` from the same start once for each step, and yields after it crashed there."""
+    start = shutil.copytree(pipeline.root, pipeline.root.with_name("start"))
+    resources = dict(pipeline.resources)
+
+    def reset():
+        shutil.rmtree(pipeline.root)
+        shutil.copytree(start, pipeline.root)
+        pipeline.resources = dict(resources)
+        pipeline.restart()
+
+    for step in itertools.count():
+        reset()
+        with filesystem(), crashing_at(step) as attempts:
+            act()
+        if len(attempts) <= step:
+            assert step > 1
+            return
+        yield step
+
+
+def recover(pipeline, filesystem, act):
+    with filesystem():
+        pipeline.restart()
+        result = act()
+    pipeline.runtime.volume.empty_trash()
+    assert leftovers(pipeline.root) == []
+    return result
+
+
+@FILESYSTEMS
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_crash_leaves_whole_parts_and_recovery_finishes_or_reverts(pipeline, kind, filesystem):
+    change, model = CHANGES[kind], pipeline.repository / "m"
+
+    def source(factor, input_name="x"):
+        return pipeline.upload(
+            f"v{factor}", python_scaler(factor, input_name=input_name) | {"weights": bytes(factor)}
+        )
+
+    pipeline.runtime.volume.open()
+    for factor in change.before:
+        pipeline.publish("m", old_uri := source(factor))
+    uri = change.factor and source(change.factor, change.input_name)
+    old, resources = entries(model), dict(pipeline.resources)
+    saved = shutil.copytree(pipeline.root, pipeline.root.with_name("saved"))
+
+    def act():
+        return pipeline.apply("m", uri, **change.spec) if uri else pipeline.delete("m")
+
+    act()
+    new = entries(model)
+    assert new != old
+    shutil.rmtree(pipeline.root)
+    saved.rename(pipeline.root)
+    pipeline.resources = resources
+
+    for step in each_crash(pipeline, act, filesystem):
+        found = entries(model)
+        for name, content in found.items():
+            assert content in (old.get(name), new.get(name)), (step, name)
+        if found:
+            assert "config.pbtxt" in found, step
+        if kind == "signature":
+            assert found in (old, new, {}), step
+        if filesystem is nullcontext:
+            assert old.keys() & new.keys() <= found.keys(), step
+
+        if step % 2 and old and uri:
+            assert recover(pipeline, filesystem, lambda: pipeline.apply("m", old_uri)).holds("Ready"), step
+            highest = max((name for name in entries(model) if name.isdigit()), key=int)
+            assert (entries(model)[highest], entries(model)["config.pbtxt"]) == (
+                old["2"],
+                old["config.pbtxt"],
+            ), step
+        else:
+            recover(pipeline, filesystem, act)
+            assert entries(model) == new, step
+
+
+@FILESYSTEMS
+@pytest.mark.parametrize("kind", ["first", "new version", "replaced", "config"])
+def test_a_crash_during_a_withdrawal_ends_with_the_old_version_served(
+    pipeline, start_triton, tmp_path, kind, filesystem
+):
+    """The C backend loads in milliseconds, and only Triton can tell that it fails its test."""
+    library = custom.build(tmp_path / custom.LIBRARY, 2).read_bytes()
+    model, triton = pipeline.repository / "m", start_triton(pipeline.repository)
+    pipeline.serve_with(triton)
+    pipeline.runtime.volume.open()
+
+    def source(weights):
+        files = {
+            "config.pbtxt": custom.CONFIG.encode(),
+            custom.LIBRARY: library,
+            "1/weights": weights.encode(),
+        }
+        return pipeline.upload(weights, files)
+
+    if kind != "first":
+        pipeline.publish("m", source("old"))
+    old = entries(model) if kind == "first" else contents(model)
+    tensor = {"dataType": "FP32", "shape": [1], "data": [1]}
+    spec = {
+        "tests": [
+            {"name": "t", "inputs": [tensor | {"name": "INPUT"}], "outputs": [tensor | {"name": "OUTPUT"}]}
+        ]
+    }
+    spec |= {"replaced": {"version": 1}, "config": {"config": offset(1)}}.get(kind, {})
+    uri = source("old" if kind == "config" else "new")
+
+    def act():
+        return pipeline.apply("m", uri, **spec)
+
+    for step in each_crash(pipeline, act, filesystem):
+        if model.exists():
+            assert parse((model / "config.pbtxt").read_text()).name == "m", step
+            assert all(
+                contents(each)["weights"] in (b"old", b"new") for each in model.iterdir() if each.is_dir()
+            )
+        assert reason(recover(pipeline, filesystem, act)) == "TestFailed", step
+        assert contents(model) == old, step
+        assert Replica(triton.url).ready_versions("m") == ({1} if old else set()), step
+        if old:
+            assert triton.infer("m", {"INPUT": np.ones(1, np.float32)})["OUTPUT"][0] == 2
+
+
+@FILESYSTEMS
+@pytest.mark.parametrize("spec", [{}, {"version": 5}, {"allowBreakingChanges": True}], ids=str)
+def test_no_crash_loses_an_adopted_file(pipeline, spec, filesystem):
+    theirs = {"config.pbtxt": python_scaler(5)["config.pbtxt"], "5/model.py": python_scaler(5)["model.py"]}
+    (pipeline.repository / "m/5").mkdir(parents=True)
+    for path, content in theirs.items():
+        (pipeline.repository / "m" / path).write_bytes(content)
+    uri = pipeline.upload("m", python_scaler(6, input_name="y" if "allowBreakingChanges" in spec else "x"))
+
+    def act():
+        pipeline.publish(
+            "m", uri, retainVersions=1, annotations={"triton-operator.dev/adopt": "true"}, **spec
+        )
+
+    for step in each_crash(pipeline, act, filesystem):
+        recover(pipeline, filesystem, act if step % 2 else lambda: pipeline.delete("m"))
+        kept = contents(pipeline.repository) | contents(pipeline.root / ".triton-operator/adopted")
+        assert set(theirs.values()) <= set(kept.values()), step
+
+
+def test_a_volume_restored_from_a_copy_taken_mid_rollout_converges(pipeline):
+    pipeline.publish("m", pipeline.upload("v1", python_scaler(1)))
+    uri = pipeline.upload("v2", python_scaler(2))
+
+    def act():
+        return pipeline.apply("m", uri, config=offset(1))
+
+    for step in each_crash(pipeline, act, nullcontext):
+        os.rename(pipeline.root, lost := pipeline.root.with_name(f"lost-{step}"))
+        shutil.copytree(lost, pipeline.root)
+        pipeline.restart()
+        act()
+        assert act().holds("Ready"), step
+        assert (pipeline.repository / "m/2/model.py").read_bytes() == python_scaler(2)["model.py"], step

@@ -1,0 +1,68 @@
+import pytest
+
+from dev.samples import ask, expecting, python_scaler
+from tests.support.models import message, reason
+from triton_operator.errors import TransientError
+
+
+def around(member, input_name="x", version=-1):
+    tensor = {"dataType": "TYPE_FP32", "dims": [3]}
+    step = {
+        "modelName": member,
+        "modelVersion": version,
+        "inputMap": {input_name: "x"},
+        "outputMap": {"output": "output"},
+    }
+    return {
+        "maxBatchSize": 8,
+        "input": [tensor | {"name": "x"}],
+        "output": [tensor | {"name": "output"}],
+        "ensembleScheduling": {"step": [step]},
+    }
+
+
+def member(pipeline, factor, **options):
+    return pipeline.upload(f"v{factor}", python_scaler(factor, **options))
+
+
+def test_wiring_is_checked_against_the_members_signatures(pipeline):
+    assert "'m'" in message(pipeline.apply("e", None, config=around("m", "typo")), "Reconciling")
+    pipeline.publish("m", member(pipeline, 1))
+    status = pipeline.again("e")
+    assert reason(status, "Stalled") == "InvalidConfig"
+    assert "typo" in message(status)
+    assert not (pipeline.repository / "e").exists()
+
+    pipeline.publish("m", member(pipeline, 2, input_name="typo"), allowBreakingChanges=True)
+    assert pipeline.again("e").holds("Ready")
+
+
+def test_a_change_or_deletion_that_would_unload_an_ensemble_waits_for_it(pipeline):
+    pipeline.publish("m", member(pipeline, 1))
+    pipeline.publish("e", None, config=around("m", version=1))
+    pipeline.publish("m", member(pipeline, 2))
+    pipeline.restart()
+
+    for spec, cause in (({}, "pins version 1"), ({"allowBreakingChanges": True, "version": 1}, "input")):
+        status = pipeline.apply("m", member(pipeline, 3, input_name="y" if spec else "x"), **spec)
+        assert (reason(status), status.versions) == ("DependencyNotReady", [1, 2])
+        assert "default/e" in message(status)
+        assert cause in message(status)
+    with pytest.raises(TransientError, match="default/e"):
+        pipeline.delete("m")
+
+    pipeline.delete("e")
+    assert pipeline.again("m").holds("Ready")
+
+
+def test_an_ensemble_is_tested_again_after_a_member_changes(pipeline, start_triton):
+    triton = start_triton(pipeline.repository)
+    pipeline.serve_with(triton)
+    pipeline.publish("m", member(pipeline, 1))
+    pipeline.publish("e", None, config=around("m"), tests=expecting(1))
+
+    pipeline.publish("m", member(pipeline, 2))
+    assert reason(pipeline.again("e"), "Stalled") == "TestFailed"
+    assert ask(triton, "e") == 2
+    pipeline.publish("m", member(pipeline, 1))
+    assert pipeline.again("e").holds("Ready")
