@@ -183,8 +183,7 @@ def test_an_onnx_model_is_batched_only_where_safe_and_wanted(
 def test_a_module_with_its_state_dict_is_served_with_those_weights(triton, serve, tmp_path):
     module = awkward.Plain()
     files = {
-        "model.py": "import helper\n" + MODULE_SOURCE,
-        "helper.py": "",
+        "model.py": MODULE_SOURCE,
         "weights.pth": state_dict(module),
     }
     serve(stage(tmp_path, files, "eager", exampleInputs=[tensor("x", (1, 4))]))

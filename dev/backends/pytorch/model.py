@@ -9,7 +9,9 @@ import gc
 import importlib.util
 import json
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -34,6 +36,7 @@ class TritonPythonModel:
     def initialize(self, args):
         global torch  # imported late: Triton first imports this file in another process, to complete the config
         gc.disable()  # it would take a good part of the import's time
+        sys.modules["torch._meta_registrations"] = ModuleType("unused")  # a quarter of it, for torch.compile
         import torch
 
         gc.freeze()
