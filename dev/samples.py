@@ -88,7 +88,8 @@ def upload(bucket: Bucket, prefix: str, files: dict[str, bytes]) -> str:
 
 
 def model_manifest(name: str, uri: str | None, namespace: str = "default", **spec: Any) -> Manifest:
-    source = {"source": {"uri": uri, "secretRef": {"name": "s3"}} | spec.pop("source", {})} if uri else {}
+    fields = {"uri": uri, "secretRef": {"name": "s3"}} | spec.pop("source", {})
+    source = {"source": {key: value for key, value in fields.items() if value is not None}} if uri else {}
     return {
         "apiVersion": "triton-operator.dev/v1alpha1",
         "kind": "TritonModel",

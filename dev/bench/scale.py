@@ -84,7 +84,8 @@ def _cold_start(bench: _Bench, kind: str, count: int, source: Callable[[int], st
         _until_ready(operator, count)
         seconds, peak = time.monotonic() - started, _megabytes(operator, "VmHWM")
         print(
-            f"| {count:,} {kind} models to Ready | {seconds:.1f} s, {seconds / count * 1000:.0f} ms each, {peak:.0f} MB |"
+            f"| {count:,} {kind} models to Ready | "
+            f"{seconds:.1f} s, {seconds / count * 1000:.0f} ms each, {peak:.0f} MB |"
         )
         yield operator
 

@@ -71,7 +71,7 @@ def recover(pipeline, filesystem, act):
         pipeline.restart()
         result = act()
     pipeline.runtime.volume.empty_trash()
-    assert leftovers(pipeline.root) == []
+    assert leftovers(pipeline.root) == [], result
     return result
 
 

@@ -163,7 +163,8 @@ def test_deletion_unloads_before_removing_and_does_not_wait_for_a_dead_server(pi
     witness = tmp_path / "files-at-unload"
     files = python_scaler(1)
     files["model.py"] += (
-        f"\n    def finalize(self):\n        import os\n        open({str(witness)!r}, 'w').write(str(os.path.exists(__file__)))\n"
+        "\n    def finalize(self):\n        import os\n"
+        f"        open({str(witness)!r}, 'w').write(str(os.path.exists(__file__)))\n"
     ).encode()
     pipeline.publish("m", pipeline.upload("m", files))
     servers[0].stop()

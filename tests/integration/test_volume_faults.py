@@ -106,8 +106,7 @@ def sync_on_tmpfs(minio, bucket, pipeline, tmp_path):
     """Runs a shell script in which `sync NAME` publishes to a 2 MiB volume, and returns the statuses."""
     for name, padding in (("small", 10), ("large", 4 << 20)):
         uri = pipeline.upload(name, python_scaler(1) | {"weights": os.urandom(padding)})
-        manifest = model_manifest("m", uri)
-        del manifest["spec"]["source"]["secretRef"]
+        manifest = model_manifest("m", uri, source={"secretRef": None})
         (tmp_path / f"{name}.json").write_text(json.dumps(manifest))
     (tmp_path / "v").mkdir()
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -16,11 +16,11 @@ class Crash(BaseException):
 
 @contextmanager
 def like_nfs():
-    """No exchange of directories, and files that stay busy for as long as this lasts."""
+    """No exchange of directories, and trees that cannot be removed because a file in them stays busy."""
     unlink = os.unlink
 
     def busy(path, *, dir_fd=None):
-        if os.path.basename(path) == "weights":
+        if dir_fd is not None and path == "weights":
             raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), path)
         unlink(path, dir_fd=dir_fd)
 
@@ -47,7 +47,5 @@ def crashing_at(step):
     with pytest.MonkeyPatch.context() as patch:
         for owner, name in ((os, "rename"), (os, "link"), (files, "exchange"), (shutil, "rmtree")):
             patch.setattr(owner, name, counted(getattr(owner, name)))
-        try:
+        with suppress(Crash):
             yield attempts
-        except Crash:
-            pass

@@ -1,0 +1,45 @@
+"""Each folder of tests/stored is a bucket, its resources and the volume that a release made of them.
+
+Never edit one. When the record's format changes, add another.
+"""
+
+import shutil
+
+import pytest
+import yaml
+
+from dev import ROOT
+from dev.samples import ask, python_scaler, upload
+from tests.support.models import contents, snapshot
+from triton_operator.api.resource import TritonModel
+from triton_operator.repository.record import FORMAT_VERSION
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_the_current_format_has_a_stored_volume():
+    assert (STORED / f"format-{FORMAT_VERSION}" / "volume").is_dir()
+
+
+@pytest.mark.parametrize("release", sorted(path.name for path in STORED.iterdir()))
+def test_a_stored_volume_opens_with_no_download_and_no_reload(pipeline, minio, proxy, start_triton, release):
+    bucket = minio.create_bucket(release)
+    for key, content in contents(STORED / release / "bucket").items():
+        bucket.put(key, content)
+    shutil.copytree(STORED / release / "volume", pipeline.root)
+    (pipeline.repository / "pipeline" / "1").mkdir(exist_ok=True)  # git keeps no empty folder
+    documents = yaml.safe_load_all((STORED / release / "resources.yaml").read_text())
+    pipeline.resources = {each["metadata"]["name"]: TritonModel.model_validate(each) for each in documents}
+    stored = dict(pipeline.resources)
+    before = snapshot(pipeline.repository)
+
+    for name, resource in stored.items():
+        assert pipeline.again(name) == resource.status
+    assert (proxy.downloads, snapshot(pipeline.repository)) == ([], before)
+
+    triton = start_triton(pipeline.repository)
+    assert [ask(triton, "scaler", 1), ask(triton, "pipeline"), ask(triton, "adopted")] == [1, 2, 2]
+    assert pipeline.publish("scaler", bucket.uri("v1/")).versions == [2, 3]
+    assert proxy.downloads == []
+    pipeline.publish("adopted", upload(bucket, "v3", python_scaler(3)))
+    assert python_scaler(7)["model.py"] in contents(pipeline.root / ".triton-operator/adopted").values()
