@@ -2,6 +2,8 @@ PYTHON ?= python3
 IMAGE ?= triton-model-operator:0.1.0
 BUILDER ?= docker
 
+unexport PYTHONDONTWRITEBYTECODE # the tests start Python hundreds of times
+
 BIN := .venv/bin
 VENV := .venv/.installed
 

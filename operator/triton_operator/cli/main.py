@@ -1,5 +1,6 @@
 """The `triton-operator` command."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -52,4 +53,6 @@ def prepare(folder: Path, credentials: Path) -> None:
 def main() -> None:
     # Triton reads the files under another UID.
     os.umask(0o022)
+    # The default collects hundreds of times during imports, which is a sixth of the start-up time.
+    gc.set_threshold(50_000)
     app()
