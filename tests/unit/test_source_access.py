@@ -233,3 +233,7 @@ def test_a_secret_for_aws_is_not_sent_to_the_operators_own_store(monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", HOME)
     access = resolve(KEYS, endpoint="s3.eu-north-1.amazonaws.com")
     assert address(access, "b-1", None)[0].host == "b-1.s3.eu-north-1.amazonaws.com"
+
+
+def test_an_openshift_data_connection_keeps_its_endpoint():
+    assert resolve(KEYS | {"AWS_S3_ENDPOINT": "http://a:9000"}).endpoint == "http://a:9000"

@@ -250,3 +250,30 @@ def test_every_single_flipped_byte_is_harmless_or_refused(tmp_path, name):
         folder.mkdir()
         with suppress(StallingError):
             assert contents(tree_of(folder, name, packed)) == MODEL, position
+
+
+@pytest.mark.parametrize("command", ["find m | tar -cf - -T -", "tar -cf - m m/config.pbtxt"])
+def test_a_file_that_tar_was_given_twice_is_unpacked(tmp_path, command):
+    assert contents(tree_of(tmp_path, "m.tar", packed_by(command, tmp_path))) == MODEL
+
+
+def test_a_tars_label_is_not_a_member(tmp_path):
+    assert contents(tree_of(tmp_path, "m.tar", packed_by("tar -V nightly -cf - m", tmp_path))) == MODEL
+
+
+def test_a_zip_of_a_folder_further_up_is_unpacked(tmp_path):
+    packed = zip_of({"../../m": None} | within("../../m/", MODEL))
+    assert contents(tree_of(tmp_path, "m.zip", packed)) == MODEL
+
+
+@pytest.mark.parametrize("compression", ["xz", "bz2"])
+def test_another_kind_of_archive_is_not_taken_for_a_model(tmp_path, compression):
+    with refused(Reason.INVALID_ARTIFACT, "not supported", "tar.gz or zip"):
+        tree_of(tmp_path, f"m.tar.{compression}", tar_of(MODEL, f"w:{compression}"))
+
+
+def packed_by(command, folder):
+    (folder / "m/1").mkdir(parents=True)
+    for name, content in MODEL.items():
+        (folder / "m" / name).write_bytes(content)
+    return subprocess.run(["sh", "-c", command], cwd=folder, capture_output=True, check=True).stdout

@@ -27,6 +27,7 @@ from triton_operator.sources.members import Kind, Member, Plan, plan
 from triton_operator.sources.workdir import make_folders, write_back
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
+_OTHER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".7z", ".rar")
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
 _TORCH_RECORDS = re.compile(r"[^/]+/(data\.pkl|\.data/version|archive_format)")
 _INDEX_BYTES_PER_FILE = 512
@@ -92,6 +93,8 @@ def unpack(
             plain = stack.enter_context(gzip.GzipFile(fileobj=raw)) if magic.startswith(_GZIP) else file
             stream: Any = _Guarded(plain, 2 * MIB, ValueError("a header is too large"), cancel)
             if not named and stream.read(tarfile.BLOCKSIZE)[257:262] != b"ustar":
+                if evident := archive.name.lower().endswith(_OTHER_SUFFIXES):
+                    raise ValueError("this kind of archive is not supported")
                 return None
             evident = True
             stream.seek(0)
@@ -132,6 +135,8 @@ def _decode(name: bytes) -> str:
 
 def _tar_members(tar: tarfile.TarFile, stream: IO[bytes]) -> Iterator[Member]:
     for index, info in enumerate(tar):
+        if info.type == b"V":  # GNU tar's --label
+            continue
         kinds: dict[Kind, bool] = {
             "file": info.isreg(),
             "folder": info.isdir(),

@@ -16,6 +16,8 @@ Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
 _MAX_LINK_HOPS = 40
 # macOS adds a member for each file and folder.
 _MEMBERS_PER_FILE = 4
+# `zip -r m.zip ../m` keeps the dots, which tar drops when packing and unzip when unpacking.
+_PARENTS_OF_A_FOLDER = re.compile(r"\A(\.\./)+(?=[^/]+/)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +74,14 @@ def _collect(members: Iterable[Member], uri: str, limits: Limits) -> tuple[dict[
                 f"{name[:300]!r} in {uri} has an absolute path or no valid size. "
                 "Pack the archive from inside the model's folder."
             )
-        path = paths.tidy(name)
+        path = paths.tidy(_PARENTS_OF_A_FOLDER.sub("", name))
         paths.require_safe(path, uri)
         if path and not paths.is_litter(path):
             if member.kind == "folder" or name.endswith("/"):
                 folders.add(path)
+            elif member.kind == "hardlink":
+                # It means what its target is so far. Given a file twice, tar links it to itself.
+                entries[path] = entries.get(paths.tidy(member.target), member)
             else:
                 entries[path] = member  # As with tar, a later member replaces an earlier one.
         size += member.size

@@ -21,6 +21,7 @@ _NAMES = {
         "AWS_ENDPOINT_URL_S3",
         "AWS_ENDPOINT_URL",
         "S3_ENDPOINT",
+        "AWS_S3_ENDPOINT",
         "endpoint_url",
     ),
     "region": (f"{_KSERVE}region", "AWS_REGION", "AWS_DEFAULT_REGION", "region"),
