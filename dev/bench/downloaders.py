@@ -38,6 +38,8 @@ class Job:
     uri: str
     """Of a prefix, with no closing slash."""
     target: Path
+    far: bool = False
+    """Each connection is slow, so the rivals get at least as many as the operator uses."""
 
     def clear(self) -> None:
         shutil.rmtree(self.target, ignore_errors=True)
@@ -86,16 +88,20 @@ class Job:
                 "--log=error",
                 f"--endpoint-url={self.endpoint}",
                 "cp",
+                *(["--concurrency=16", "--part-size=16"] if self.far else []),
                 f"{self.uri}/*",
                 f"{self.target}/",
             ]
         if tool == "rclone":
             store = ["--s3-provider=Minio", "--s3-env-auth", f"--s3-endpoint={self.endpoint}"]
             # Its default of 4 would make it an easy rival on many files.
+            width = ["--transfers=16"]
+            if self.far:
+                width = ["--transfers=64", "--multi-thread-streams=16", "--multi-thread-cutoff=64M"]
             return [
                 binary(tool),
                 "copy",
-                "--transfers=16",
+                *width,
                 *store,
                 self.uri.replace("s3://", ":s3:"),
                 self.target,

@@ -75,11 +75,12 @@ class Bench:
             job = self._job(work)
             if far:
                 proxy = Proxy(job.endpoint, latency=LATENCY, bytes_per_second=BYTES_PER_SECOND)
-                job = replace(job, endpoint=stack.enter_context(proxy).endpoint)
+                job = replace(job, endpoint=stack.enter_context(proxy).endpoint, far=True)
             for repeat in range(self._repeats):
                 turn = repeat % len(self._tools)
                 for tool in [*self._tools[turn:], *self._tools[:turn]]:
-                    if not (far and tool == KSERVE and repeat):
+                    # It is not in the ratio, and five runs of it would add minutes.
+                    if not (tool == KSERVE and repeat):
                         samples[tool].append(self._pull(job, tool, work))
         if not far:
             self._samples[work] = samples.get(OURS, [])
@@ -166,7 +167,8 @@ def run(repeats: int = 5, rows: Sequence[str] = ROWS, tools: Sequence[str] = TOO
                 f"Seconds until the bytes are durable (and CPU seconds), medians of {repeats}, interleaved. "
                 "The ratio is to the faster of s5cmd and rclone. "
                 f"Far: a proxy adds {LATENCY * 1000:.0f} ms a request and allows "
-                f"{BYTES_PER_SECOND / 1e6:.0f} MB/s a connection; {KSERVE} runs once there.\n"
+                f"{BYTES_PER_SECOND / 1e6:.0f} MB/s a connection; there s5cmd and rclone are set to "
+                f"16 connections a large file, and 64 files or more at once. {KSERVE} runs once a row.\n"
             )
         if others := [getattr(bench, row)() for row in rows if row not in RACES]:
             _print_table(["Work", OURS, "Goal, at most"], others)
