@@ -18,6 +18,8 @@ RUN groupadd --gid 65532 nonroot \
     && useradd --uid 65532 --gid 65532 --home-dir /tmp --no-create-home --no-log-init nonroot
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+# A pod may run as a UID with no passwd entry, and Kopf does not start without the user's name.
+ENV USER=nonroot HOME=/tmp
 USER 65532:65532
 ENTRYPOINT ["triton-operator"]
 CMD ["--help"]

@@ -121,8 +121,10 @@ triton:
   # The rest applies to the chart's own Triton.
   image: nvcr.io/nvidia/tritonserver:24.10-py3
   replicas: 1
-  strategy: {type: RollingUpdate}
+  # Unset, a new pod starts before an old one stops, except with a GPU and ReadWriteOnce.
+  strategy: {}
   runAsUser: 1000
+  # Request the memory that your models need, or Triton is the first pod to be evicted.
   resources: {} # for a GPU, limits: {nvidia.com/gpu: 1}
   sharedMemory: 1Gi # /dev/shm, which Python models use
   startupSeconds: 1800 # Triton listens only after it has loaded every model
@@ -143,7 +145,8 @@ networkPolicy:
   # Lists of NetworkPolicy peers. An empty one admits nobody.
   metricsFrom: [{namespaceSelector: {}}]
   tritonFrom: [{podSelector: {}}]
-  # Egress rules for the operator and its Jobs: DNS, the API server, S3. Empty leaves egress open.
+  # Egress rules for the operator and its Jobs: DNS, the API server, S3 and any triton.existingService.
+  # Empty leaves egress open.
   egress: []
 
 # These two need the Prometheus Operator's CRDs.

@@ -9,11 +9,18 @@ from triton_operator.limits import Limits
 
 GPU = {"key": "nvidia.com/gpu", "operator": "Exists"}
 ON_GPU_NODES = {"enabled": True, "nodeSelector": {"pool": "gpu"}, "tolerations": [GPU]}
+WITH_GPU = {"enabled": True, "resources": {"limits": {"nvidia.com/gpu": 1, "memory": "8Gi"}}}
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+MINE = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "mine"}}}
+BESIDE_MINE = {"podAffinity": {REQUIRED: [MINE]}}
+
+
+def job_in(manifests):
+    return yaml.safe_load(manifests["ConfigMap", "serving-job"]["data"]["job.yaml"])
 
 
 def pod_templates(manifests):
-    job = yaml.safe_load(manifests["ConfigMap", "serving-job"]["data"]["job.yaml"])
-    owners = manifests["Deployment", "serving"], manifests["Deployment", "serving-triton"], job
+    owners = manifests["Deployment", "serving"], manifests["Deployment", "serving-triton"], job_in(manifests)
     return [owner["spec"]["template"] for owner in owners]
 
 
@@ -32,6 +39,8 @@ def flags(values):
         ({"watch": {"namespaces": ["a", "b"]}, "sandbox": "off"}, "set sandbox=required"),
         ({"watch": {"namespaces": ["a"], "allNamespaces": True}}, "set one of them"),
         ({"triton": {"enabled": True, "existingService": "mine"}}, "set one of them"),
+        ({"triton": {"enabled": True}, "affinity": BESIDE_MINE}, "operator pod has a required podAffinity"),
+        ({"executor": "job", "job": {"affinity": BESIDE_MINE}}, "prepare pod has a required podAffinity"),
         ({"triton": {"enable": True}}, "'enable' not allowed"),
         ({"limits": {"maxFiles": 0}}, "/limits/maxFiles"),
         ({"volume": {"repositorySubpath": "../elsewhere"}}, "/volume/repositorySubpath"),
@@ -67,19 +76,74 @@ def test_tenant_restrictions_become_flags_and_stay_text():
     assert expected | {"--no-shared-identity"} <= set(flags({"tenants": tenants}))
 
 
-def test_read_write_once_keeps_every_pod_on_one_node_that_suits_triton():
-    own = {"topologyKey": "zone", "labelSelector": {"matchLabels": {"app": "minio"}}}
-    required = "requiredDuringSchedulingIgnoredDuringExecution"
-    values = {"triton": ON_GPU_NODES, "executor": "job", "affinity": {"podAffinity": {required: [own]}}}
-    pods = pod_templates(render(values))
+def can_join(pod, other):
+    """As the scheduler decides it: one pod must match every term. A pod that can join itself may go first."""
+    terms = pod["spec"]["affinity"]["podAffinity"][REQUIRED]
+    assert {term["topologyKey"] for term in terms} == {"kubernetes.io/hostname"}
+    return all(
+        term["labelSelector"]["matchLabels"].items() <= other["metadata"]["labels"].items() for term in terms
+    )
 
-    assert pods[0]["spec"]["affinity"]["podAffinity"][required][0] == own
+
+def test_on_read_write_once_triton_picks_the_node_and_the_others_can_follow():
+    values = {"triton": ON_GPU_NODES, "executor": "job", "nodeSelector": {"zone": "a"}}
+    operator, triton, job = pods = pod_templates(render(values))
+
+    assert can_join(triton, triton)
+    assert not can_join(operator, operator)
+    assert can_join(operator, triton)
+    assert can_join(triton, operator)
+    assert can_join(job, operator)
     for pod in pods:
-        together = pod["spec"]["affinity"]["podAffinity"][required][-1]
-        assert together["topologyKey"] == "kubernetes.io/hostname"
-        for other in pods:
-            assert together["labelSelector"]["matchLabels"].items() <= other["metadata"]["labels"].items()
-        assert (pod["spec"]["nodeSelector"], pod["spec"]["tolerations"]) == ({"pool": "gpu"}, [GPU])
+        assert pod["spec"]["nodeSelector"] == {"pool": "gpu", "zone": "a"}
+        assert pod["spec"]["tolerations"] == [GPU]
+
+
+@pytest.mark.parametrize("triton", [{}, {"enabled": True, "replicas": 0}])
+def test_the_operator_does_not_wait_for_a_triton_that_has_no_pods(triton):
+    operator = render({"triton": triton})["Deployment", "serving"]["spec"]["template"]
+    assert can_join(operator, operator)
+
+
+def test_the_operator_and_its_jobs_can_join_a_triton_of_ones_own():
+    manifests = render({"affinity": BESIDE_MINE, "tolerations": [GPU], "executor": "job"})
+    operator, job = (
+        manifests["Deployment", "serving"]["spec"]["template"],
+        job_in(manifests)["spec"]["template"],
+    )
+
+    assert can_join(operator, {"metadata": {"labels": {"app": "mine"}}})
+    assert can_join(job, operator)
+    assert job["spec"]["tolerations"] == [GPU]
+
+
+def test_pods_that_share_tritons_node_tolerate_the_taint_of_its_gpu():
+    for pod in pod_templates(render({"triton": WITH_GPU, "executor": "job"})):
+        assert pod["spec"]["tolerations"] == [GPU | {"effect": "NoSchedule"}]
+
+
+@pytest.mark.parametrize(
+    ("values", "stops_first"),
+    [
+        ({"triton": WITH_GPU}, True),
+        ({"triton": WITH_GPU | {"strategy": {"type": "RollingUpdate"}}}, False),
+        ({"triton": WITH_GPU, "volume": {"accessMode": "ReadWriteMany"}}, False),
+        ({"triton": {"enabled": True}}, False),
+    ],
+)
+def test_a_triton_tied_to_one_node_frees_its_gpu_for_its_successor(values, stops_first):
+    strategy = render(values)["Deployment", "serving-triton"]["spec"].get("strategy", {})
+    assert strategy.get("rollingUpdate") == ({"maxSurge": 0, "maxUnavailable": 1} if stops_first else None)
+
+
+def test_tritons_rollout_is_not_failed_while_it_may_still_start():
+    deployment = render({"triton": {"enabled": True}})["Deployment", "serving-triton"]["spec"]
+    probe = deployment["template"]["spec"]["containers"][0]["startupProbe"]
+    assert deployment["progressDeadlineSeconds"] > probe["periodSeconds"] * probe["failureThreshold"]
+
+
+def test_jobs_lack_the_label_by_which_argocd_would_prune_them():
+    assert "app.kubernetes.io/instance" not in job_in(render({"executor": "job"}))["metadata"]["labels"]
 
 
 def test_read_write_many_places_each_pod_by_its_own_values():

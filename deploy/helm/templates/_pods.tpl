@@ -1,21 +1,44 @@
-{{/* What every pod has. Takes (list $ values), the values being the pod's own section. */}}
+{{/* The devices that Triton asks for, such as nvidia.com/gpu. Space-separated. */}}
+{{- define "operator.tritonDevices" -}}
+{{- range $name, $count := .Values.triton.resources.limits -}}
+{{- if and (contains "/" $name) (int $count) }}{{ $name }} {{ end -}}
+{{- end -}}
+{{- end }}
+
+{{/* What every pod has. Takes (list $ component values), the values being the pod's own section. */}}
 {{- define "operator.pod" -}}
 {{- $ := first . -}}
+{{- $component := index . 1 -}}
 {{- $own := last . -}}
+{{- $triton := $.Values.triton -}}
 {{- $affinity := deepCopy $own.affinity -}}
 {{- $nodeSelector := $own.nodeSelector -}}
 {{- $tolerations := $own.tolerations -}}
 {{- if eq $.Values.volume.accessMode "ReadWriteOnce" -}}
-  {{- /* The affinity is mutual: a restarted operator must come back to the node where Triton holds the volume. */ -}}
-  {{- $release := dict "matchLabels" (include "operator.releaseLabels" $ | fromYaml) -}}
-  {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $release -}}
+  {{- /* Each pod joins the release's others, so that after a restart it returns to the node that holds the volume. */ -}}
+  {{- $peers := include "operator.releaseLabels" $ -}}
+  {{- if $triton.enabled -}}
+    {{- /* The operator waits for Triton to pick the node: left to itself, it could pick one with no GPU. */ -}}
+    {{- if and (eq $component "operator") (ne (toString $triton.replicas) "0") -}}
+      {{- $peers = include "operator.selector" (list $ "triton") -}}
+    {{- end -}}
+    {{- $nodeSelector = merge dict $nodeSelector $triton.nodeSelector $.Values.nodeSelector -}}
+    {{- $tolerations = concat $tolerations $triton.tolerations -}}
+    {{- /* Clusters give this toleration only to the pods that ask for the device. */ -}}
+    {{- range include "operator.tritonDevices" $ | splitList " " | compact -}}
+      {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") -}}
+    {{- end -}}
+  {{- else if eq $component "prepare" -}}
+    {{- $tolerations = concat $tolerations $.Values.tolerations -}}
+  {{- end -}}
+  {{- $tolerations = uniq $tolerations -}}
+  {{- /* The scheduler looks for one pod that matches every required term, so ours cannot be added to the user's. */ -}}
   {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
-  {{- $terms := append (dig "podAffinity" $required list $affinity) $together -}}
-  {{- $affinity = mergeOverwrite $affinity (dict "podAffinity" (dict $required $terms)) -}}
-  {{- if $.Values.triton.enabled -}}
-    {{- /* Whichever pod is scheduled first picks the node, so each must pick one that suits Triton. */ -}}
-    {{- $nodeSelector = merge dict $nodeSelector $.Values.triton.nodeSelector -}}
-    {{- $tolerations = concat $tolerations $.Values.triton.tolerations | uniq -}}
+  {{- if not (dig "podAffinity" $required list $affinity) -}}
+    {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (fromYaml $peers)) -}}
+    {{- $affinity = mergeOverwrite $affinity (dict "podAffinity" (dict $required (list $together))) -}}
+  {{- else if or $triton.enabled (ne $component "operator") -}}
+    {{- fail (printf "the %s pod has a required podAffinity, but a ReadWriteOnce volume already ties it to the release's other pods; make it a preferred one, or use a ReadWriteMany volume" $component) -}}
   {{- end -}}
 {{- end -}}
 {{- /* Service links would add variables such as TRITON_OPERATOR_HEALTH_PORT=tcp://..., which read as flags. */ -}}
@@ -85,14 +108,17 @@ securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
 {{- define "operator.job" -}}
 apiVersion: batch/v1
 kind: Job
-metadata: {{- include "operator.metadata" (list . "prepare" "-prepare") | nindent 2 }}
+{{- /* ArgoCD 2 takes whatever has the instance label for its own, and would prune a running Job. */}}
+{{- $metadata := include "operator.metadata" (list . "prepare" "-prepare") | fromYaml }}
+{{- $_ := unset $metadata.labels "app.kubernetes.io/instance" }}
+metadata: {{- toYaml $metadata | nindent 2 }}
 spec:
   activeDeadlineSeconds: {{ int64 .Values.job.activeDeadlineSeconds }}
   template:
     metadata:
       labels: {{- merge (include "operator.selector" (list . "prepare") | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
     spec:
-      {{- include "operator.pod" (list . .Values.job) | nindent 6 }}
+      {{- include "operator.pod" (list . "prepare" .Values.job) | nindent 6 }}
       restartPolicy: Never
       {{- /* For the cloud role that the account may stand for. The pod gets no API token. */}}
       serviceAccountName: {{ include "operator.serviceAccount" . | quote }}

@@ -19,7 +19,7 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- include "operator.pod" (list . .Values) | nindent 6 }}
+      {{- include "operator.pod" (list . "operator" .Values) | nindent 6 }}
       serviceAccountName: {{ include "operator.serviceAccount" . | quote }}
       containers:
         - name: operator

@@ -8,7 +8,14 @@ spec:
   {{- if not (kindIs "invalid" $triton.replicas) }}
   replicas: {{ $triton.replicas }}
   {{- end }}
+  {{- if $triton.strategy }}
   strategy: {{- toYaml $triton.strategy | nindent 4 }}
+  {{- else if and (eq .Values.volume.accessMode "ReadWriteOnce") (include "operator.tritonDevices" .) }}
+  # The new pod is tied to the old one's node, and would wait forever for its GPU.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- end }}
+  # With 20 minutes to pull the image. Past this, ArgoCD and Helm report a failure.
+  progressDeadlineSeconds: {{ add $triton.startupSeconds 1200 }}
   selector:
     matchLabels: {{- include "operator.selector" (list . "triton") | nindent 6 }}
   template:
@@ -18,7 +25,7 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- include "operator.pod" (list . $triton) | nindent 6 }}
+      {{- include "operator.pod" (list . "triton" $triton) | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 45
       initContainers:
