@@ -178,6 +178,21 @@ class Counter(nn.Module):
         return x + self.calls
 
 
+class ByBrightest(nn.Module):
+    def forward(self, x):
+        return x.float() / x.float().max().clamp(min=20)
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(1, 2, batch_first=True)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x[..., None], lengths, True, enforce_sorted=False)
+        return self.layer(packed)[1][0]
+
+
 def tensor(name, shape, data_type="FP32", **more):
     return {"name": name, "dataType": data_type, "shape": list(shape), **more}
 
@@ -201,6 +216,14 @@ def mixed(random, rows, length):
 
 def lookups(random, rows, length):
     return {"ids": random.integers(0, 20, (rows, length)), **floats("weights")(random, rows, length)}
+
+
+def pixels(random, rows, length):
+    return {"x": random.integers(0, 256, (rows, length), np.uint8)}
+
+
+def padded(random, rows, length):
+    return {**floats("x")(random, rows, length), "lengths": random.integers(1, length + 1, rows)}
 
 
 def words(random, rows, length):
@@ -286,6 +309,8 @@ CASES = {
     "centred-on-the-batch": Case(Centre, X, batched=False),
     "mean-over-the-batch": Case(BatchMean, X, batched=False),
     "divided-by-the-maximum": Case(ByMaximum, X, batched=False),
+    "pixels-divided-by-the-brightest": Case(ByBrightest, pixels, batched=False),
+    "packed-sequence": Case(Packed, padded),
     "faint-leak": Case(FaintLeak, X, batched=False),
     "leak-on-large-values": Case(
         ClipsTheBatch, X, batched=False, scripted=True, examples=[tensor("x", (1, 4))]

@@ -121,7 +121,18 @@ def without_data(path):
 X = {"exampleInputs": [tensor("x", (1, 4))]}
 X_TO_Y = ["x FP32 [4]"], ["y FP32 [2]"]
 EAGER = {"model.py": MODULE_SOURCE, "model.pt": state_dict(awkward.Plain())}
+STATEFUL = PLAIN | pbtxt(
+    *X_TO_Y,
+    """sequence_batching { state {
+        input_name: "in" output_name: "out" data_type: TYPE_FP32 dims: [2]
+        initial_state { name: "first" data_type: TYPE_FP32 dims: [2] data_file: "f" } } }""",
+)
 REFUSALS = {
+    "initial-state-missing": (STATEFUL, {}, "needs 'initial_state/f' beside the versions"),
+    "initial-state-short": (STATEFUL | {"initial_state/f": bytes(7)}, {}, "at least 8 bytes"),
+    "alternative-config": (PLAIN | pbtxt(*X_TO_Y) | {"configs/a.pbtxt": "nmae: 1"}, {}, "configs/a.pbtxt:1"),
+    "alternative-name": (PLAIN | pbtxt(*X_TO_Y) | {"configs/a.pbtxt": 'name: "b"'}, {}, "the model 'b'"),
+    "own-stub": ({"1/model.py": PYTHON_SOURCE, "triton_python_backend_stub": ""}, {}, "executable bit"),
     "bf16": ({"model.pt": bfloat16}, {}, "InvalidArtifact: Input 'x' is BF16"),
     "dropout": (NOISY, {}, "InspectionFailed: The model is not deterministic"),
     "stateful": ({"model.pt": scripted(awkward.Counter())}, X, "is not deterministic"),
@@ -299,6 +310,30 @@ def test_a_config_from_a_newer_triton_passes_through_on_request(tmp_path):
     assert examined(tmp_path / "b", files, skipChecks=["Config"]).config == files["config.pbtxt"]
 
 
+def test_a_config_with_placeholders_still_gets_its_name_and_policy_on_request(tmp_path):
+    files = PLAIN | pbtxt(*X_TO_Y, 'name: "old" parameters { key: "k" value { string_value: "${dir}" } }')
+    assert "${dir}" in refusal(tmp_path / "a", files)
+    text = examined(tmp_path / "b", files, skipChecks=["Config"]).config
+    config = modelconfig.parse(text, allow_placeholders=True)
+    assert (config.name, config.version_policy.latest.num_versions, "${dir}" in text) == ("model", 2, True)
+
+
+def test_an_initial_state_and_a_nameless_alternative_config_go_beside_the_version(tmp_path):
+    staged = stage(tmp_path, STATEFUL | {"initial_state/f": bytes(8), "configs/a.pbtxt": "max_batch_size: 2"})
+    staged.examine(sandbox())
+    assert set(staged.layout.shared.files) == {"initial_state/f", "configs/a.pbtxt"}
+
+
+class Bright(torch.nn.Module):
+    def forward(self, x):
+        return (x.float().mean(1) > 60).long()
+
+
+def test_a_classifier_of_raw_pixels_is_batched(tmp_path):
+    files, examples = {"model.pt": scripted(Bright())}, [tensor("x", (1, 64), "UINT8")]
+    assert config_of(tmp_path, files, exampleInputs=examples).HasField("dynamic_batching")
+
+
 def test_an_oversized_config_names_its_limit(tmp_path):
     with pytest.raises(StallingError, match="--max-config-bytes"):
         stage(tmp_path, {"model.plan": b"ftrt"}).examine(sandbox(), replace(Limits(), max_config_bytes=10))
@@ -356,7 +391,7 @@ def test_the_examining_process_loads_no_runtime(tmp_path):
         from dev.staging import *
         here = Path({str(tmp_path)!r})
         print(Staged(here / "model.onnx", here, "m", spec_with()).examine(Sandbox("auto", Limits())).notes)
-        print(sorted({{"torch", "onnxruntime", "numpy"}} & set(sys.modules)))"""
+        print(sorted({{"torch", "onnxruntime", "onnx", "elftools", "numpy"}} & set(sys.modules)))"""
     output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
     assert "ran the model" in output
     assert output.endswith("[]\n")

@@ -178,8 +178,9 @@ def _model_problems(folder: Path, read: dict[str, _Model]) -> Iterator[str]:
 
 
 def _layout_problems(config: ModelConfig, layout: Layout, folder_name: str) -> Iterator[Problem]:
-    for name, field in shared_files(config):
-        if os.path.normpath(name) not in (*layout.shared.files, *layout.shared.folders):
+    present = {*layout.shared.files, *layout.shared.folders}
+    for name, field, _ in shared_files(config):
+        if field != "initial_state" and os.path.normpath(name) not in present:  # those are checked by size
             root = {"label_filename": "output", "model_warmup": "model_warmup"}.get(field, "parameters")
             yield Problem((root,), f"{field} needs {name!r} beside the versions; add it, or correct this")
     # Without version folders, this is a source that the operator will name and number.

@@ -41,9 +41,10 @@ def _resizes(subject: Subject, shapes: Shapes, group: Sequence[Axis], size: int,
             tuple(other if (tensor, axis) in group else length for axis, length in enumerate(shape))
             for tensor, shape in enumerate(shapes)
         )
-        inputs = subject.sample(resized)
-        answer = subject.try_run(inputs)
-        if answer is None:
+        for inputs in _fillings(subject.sample(resized), group, other):
+            if (answer := subject.try_run(inputs)) is not None:
+                break
+        else:
             continue
         if batched and any(len(array) != shapes[0][0] for array in answer):
             return False
@@ -57,6 +58,17 @@ def _resizes(subject: Subject, shapes: Shapes, group: Sequence[Axis], size: int,
                 subject.note(accepted)
             return True
     return False
+
+
+def _fillings(inputs: list[Array], group: Sequence[Axis], size: int) -> Iterator[list[Array]]:
+    """One integer a row may be the row's length, past which a packed sequence is rightly not read."""
+    resized = {tensor for tensor, _ in group}
+    lengths = {
+        i for i, a in enumerate(inputs) if a.dtype in ("int32", "int64") and a.size == len(a)
+    } - resized
+    if lengths:
+        yield [array * 0 + size if index in lengths else array for index, array in enumerate(inputs)]
+    yield inputs
 
 
 def _ignores_excess(

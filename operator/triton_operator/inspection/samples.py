@@ -23,6 +23,8 @@ _WORDS = ("a", "model", "Serves", "every request", "42", "in its own row")
 # The first axis and the other variable axes: text, small and large images, then audio.
 _GUESSES = ((1, 8), (2, 8), (1, 64), (1, 224), (64, 64), (1, 1), (1, 16000))
 _MAX_GUESSED_ELEMENTS = 4_000_000
+# Pixels and audio samples. Other integers are usually indices, and must stay small.
+_SIGNALS = ("UINT8", "INT16")
 _IMAGE_RANK, _CHANNELS = 4, 3
 
 
@@ -95,6 +97,9 @@ def _values(
         if style is Style.UNIT:
             return random.uniform(0.05, 1, shape) / (1 + row % 3)
         return random.standard_normal(shape) * (1 + row % 3)
+    if style is Style.WIDE and example.data_type in _SIGNALS and given is None:
+        span = np.iinfo(dtype.name)
+        return random.integers(span.min, span.max, shape, endpoint=True) // 4 ** ((row + seed) % 3)
     low, high = (1, 9) if style is Style.WIDE and dtype.kind != "b" else (0, 1)
     if style is Style.WIDE and given is not None and given.min() < given.max():
         low, high = int(given.min()), int(given.max())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,11 +53,11 @@ class TritonModelStorageManager(ABC):
         """Writes the artifacts to `self._storage_info.model_version_path`, which is then a staging folder."""
 
     def is_model_deployed(self) -> bool:
-        folder = self._storage_info.model_version_path
+        folder = str(self._storage_info.model_version_path)
         return (
-            folder.is_dir()
+            os.path.isdir(folder)
             and (self._storage_info.model_path / CONFIG).is_file()
-            and all((folder / name).exists() for name in self._get_model_artifacts())
+            and all(os.path.exists(f"{folder}/{name}") for name in self._get_model_artifacts())
         )
 
     def save_model(

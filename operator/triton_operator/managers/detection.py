@@ -44,9 +44,9 @@ def refuse_repository(paths: Collection[str]) -> None:
         )
 
 
-def detect(files: Mapping[str, Path], beside: Collection[str], config: ModelConfig) -> Format:
+def detect(files: Mapping[str, str], beside: Collection[str], config: ModelConfig) -> Format:
     """From a version's files, the names of the files beside it, and the config."""
-    top = {name: path for name, path in files.items() if "/" not in name}
+    top = {name: Path(path) for name, path in files.items() if "/" not in name}
     backend = backend_of(config)
     if backend == "pytorch":
         has_source = (config.default_model_filename or RUNTIME).endswith(".py") and _with_suffix(top, ".py")

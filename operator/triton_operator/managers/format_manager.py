@@ -53,7 +53,7 @@ class FormatManager(TritonModelStorageManager):
         return [cls.main_file(config)] if cls.filename else []
 
     @classmethod
-    def check_files(cls, files: Mapping[str, Path], config: ModelConfig, where: str) -> None:
+    def check_files(cls, files: Mapping[str, str], config: ModelConfig, where: str) -> None:
         """`files` are those of one version, by their paths in it. `where` names it in messages."""
         for name in cls.required_files(config):
             if name not in files and f"{name}/{cls.filename}" not in files:
@@ -64,7 +64,7 @@ class FormatManager(TritonModelStorageManager):
                     "spec.config.defaultModelFilename.",
                 )
             if name in files:
-                cls._check_file(files[name], name, f"{name} in {where[0].lower()}{where[1:]}")
+                cls._check_file(Path(files[name]), name, f"{name} in {where[0].lower()}{where[1:]}")
 
     @classmethod
     def _check_file(cls, path: Path, name: str, shown: str) -> None:

@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from triton_operator import modelconfig
 from triton_operator.api.spec import MAX_VERSION, Format, Spec
@@ -23,6 +22,7 @@ _VERSION = re.compile("0|[1-9][0-9]*")
 # Triton reads a folder's leading digits as a version, unless they start with a zero.
 _MISREAD = re.compile(r"(?!0.)\s*[+-]?[0-9].*", re.DOTALL)
 _PYTHON_CACHE = "__pycache__"
+_PYTHON_STUB = "triton_python_backend_stub"
 _ALWAYS_SHARED = ("configs", "warmup")
 
 
@@ -83,6 +83,12 @@ def arrange(tree: SourceTree | None, spec: Spec, limits: Limits) -> Layout:
     else:
         kind = detect(_paths(newest, tree), shared.files, config)
 
+    if _PYTHON_STUB in tree.files and kind in (Format.PYTHON, Format.PYTORCH):
+        raise invalid_artifact(
+            f"The source has its own {_PYTHON_STUB}, and files are published without the executable bit. "
+            "Install it in Triton's image, and leave it out with source.exclude."
+        )
+
     layout = Layout(kind, config_path, shared, dict(sorted(versions.items())), numbered=bool(numbers))
     if kind is Format.ENSEMBLE:
         layout = replace(layout, versions={max(versions): Folder()})
@@ -116,8 +122,8 @@ def _inside(folder: Folder, name: str) -> Folder:
     return Folder(files, tuple(path.partition("/")[2] for path in below.folders))
 
 
-def _paths(folder: Folder, tree: SourceTree) -> dict[str, Path]:
-    return {target: tree.root / source for target, source in folder.files.items()}
+def _paths(folder: Folder, tree: SourceTree) -> dict[str, str]:
+    return {target: f"{tree.root}/{source}" for target, source in folder.files.items()}
 
 
 def _version_folders(source: Folder) -> set[str]:
@@ -136,7 +142,7 @@ def _version_folders(source: Folder) -> set[str]:
 
 
 def _split_loose(source: Folder, config: ModelConfig, has_config: bool) -> tuple[Folder, Folder]:
-    wanted = {posixpath.normpath(path) for path, _ in shared_files(config)}
+    wanted = {posixpath.normpath(file.path) for file in shared_files(config)}
     wanted.update(_ALWAYS_SHARED if has_config else ())
 
     def is_shared(path: str) -> bool:

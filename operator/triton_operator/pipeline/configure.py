@@ -5,6 +5,7 @@ from triton_operator.api.spec import Spec
 from triton_operator.inspection.findings import VARIABLE, Batching, Findings
 from triton_operator.managers import fit
 from triton_operator.managers.base import Choices
+from triton_operator.managers.declared import parse_bundled
 from triton_operator.managers.format_manager import FormatManager
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.problems import invalid
@@ -28,7 +29,7 @@ def configure(
             f"spec.config.name is {override.name!r}, but the model is {name!r}. Use spec.modelName."
         )
     text = _generate(manager, spec, override, findings) if bundled is None else bundled
-    base = modelconfig.parse(text)
+    base = parse_bundled(text, spec)
     base.name = name
     if not base.HasField("version_policy"):
         base.version_policy.latest.num_versions = spec.retain_versions

@@ -64,6 +64,8 @@ def examine(
     manager = manager_for(format, _Location(model_dir.parent, name, version, model_dir))
     folder = model_dir / str(version)
     _check_files(manager, format, model_dir, folder, declared)
+    if Check.CONFIG not in spec.skip_checks:
+        _check_alternatives(model_dir, name, limits)
 
     inspector = findings = key = None
     if excuse := _why_not_run(manager, format, spec, declared):
@@ -121,9 +123,11 @@ def _check_files(
     backend = backend_of(declared)
     if manager.backend and backend not in ("", manager.backend):
         raise invalid(f"The format is {format}, but the config is for {backend}. Correct one of them.")
-    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    start = len(f"{folder}/")
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
+    files = {path[start:]: path for path in paths}
     manager.check_files(files, declared, "The model")
-    for path, field in shared_files(declared):
+    for path, field, least_size in shared_files(declared):
         target = Path(os.path.normpath(model_dir / path))
         if not (target.is_relative_to(os.path.normpath(model_dir)) and os.path.exists(target)):
             raise StallingError(
@@ -131,6 +135,26 @@ def _check_files(
                 f"The config's {field} needs {path!r} beside the versions, and the source has no such "
                 "file there. Upload it, or correct the config.",
             )
+        if least_size and not (target.is_file() and target.stat().st_size >= least_size):
+            raise StallingError(
+                Reason.INVALID_ARTIFACT,
+                f"The config's {field} needs {path!r} to be a file of at least {least_size} bytes. "
+                "Upload the whole file, or correct the dims and the data type.",
+            )
+
+
+def _check_alternatives(model_dir: Path, name: str, limits: Limits) -> None:
+    """Triton takes one of these for the config under --model-config-name. It fills in a missing name."""
+    for path in sorted(filter(Path.is_file, model_dir.glob("configs/*.pbtxt"))):
+        origin = f"configs/{path.name}"
+        text = modelconfig.read_text(path, limits, origin)
+        config = modelconfig.parse(text, origin)
+        if config.name not in ("", name):
+            raise invalid(
+                f"{origin} names the model {config.name!r}, but it is {name!r}. "
+                "Remove that name, or leave the file out with source.exclude."
+            )
+        modelconfig.validate(config, text=text, origin=origin)
 
 
 def _why_not_run(manager: FormatManager, format: Format, spec: Spec, declared: ModelConfig) -> str | None:
