@@ -308,13 +308,7 @@ CASES = {
     "one-value-a-row": Case(PerRow, lambda random, rows, length: {"x": random.standard_normal(rows)}),
     "centred-on-the-batch": Case(Centre, X, batched=False),
     "mean-over-the-batch": Case(BatchMean, X, batched=False),
-    "divided-by-the-maximum": Case(ByMaximum, X, batched=False),
-    "pixels-divided-by-the-brightest": Case(ByBrightest, pixels, batched=False),
     "packed-sequence": Case(Packed, padded),
-    "faint-leak": Case(FaintLeak, X, batched=False),
-    "leak-on-large-values": Case(
-        ClipsTheBatch, X, batched=False, scripted=True, examples=[tensor("x", (1, 4))]
-    ),
     "batch-baked-into-a-view": Case(BakedView, X, batched=False, any_rows=False),
     "batch-baked-into-a-loop": Case(BakedLoop, X, batched=False, any_rows=False),
     "length-baked-into-a-loop": Case(BakedSteps, X, any_length=False),
@@ -333,6 +327,14 @@ CASES = {
     "one-output-a-row": Case(
         Rows, X, ("output0",), False, True, any_rows=False, scripted=True, examples=[tensor("x", (1, 4))]
     ),
+}
+
+# Harder to notice than "centred-on-the-batch", but served under the same config, so Triton need not load them.
+SUBTLE_MIXERS = {
+    "divided-by-the-maximum": Case(ByMaximum, X),
+    "pixels-divided-by-the-brightest": Case(ByBrightest, pixels),
+    "faint-leak": Case(FaintLeak, X),
+    "leak-on-large-values": Case(ClipsTheBatch, X, scripted=True, examples=[tensor("x", (1, 4))]),
 }
 
 

@@ -76,6 +76,14 @@ def test_batching_is_on_unasked_wherever_it_is_safe(name, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", awkward.SUBTLE_MIXERS)
+def test_a_model_that_mixes_rows_subtly_takes_whole_requests_one_at_a_time(name, tmp_path):
+    case = awkward.SUBTLE_MIXERS[name]
+    result = examined(tmp_path, {"model.pt": case.save}, exampleInputs=case.examples)
+    config = modelconfig.parse(result.config)
+    assert (result.mixes_rows, config.max_batch_size, config.input[0].dims) == (True, 0, [-1, -1])
+
+
 class Constant(torch.nn.Module):
     def forward(self, x):
         return (x.sum(1) > 1e9).long()
