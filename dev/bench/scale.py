@@ -18,6 +18,7 @@ from dev.proxy import Proxy
 from dev.running import Operator
 from dev.samples import model_manifest, python_scaler, secret_manifest, torchscript_scaler, upload
 from triton_operator.api.resource import GROUP, PLURAL, VERSION
+from triton_operator.api.status import Status
 
 IDLE_SECONDS = int(
     os.environ.get("IDLE_SECONDS", 330)
@@ -62,10 +63,9 @@ def _megabytes(operator: Operator, field: str) -> float:
 
 
 def _until_ready(operator: Operator, count: int) -> None:
-    while operator.metric("triton_operator_models", state="ready") < count:
-        if operator.metric("triton_operator_models", state="stalled"):
-            raise RuntimeError(operator.process.output()[-2000:])
-        time.sleep(0.2)
+    wait_until(
+        lambda: operator.metric("triton_operator_models", state="ready") == count, 900, f"{count} models"
+    )
 
 
 def _changes(folder: Path) -> dict[Path, int]:
@@ -130,7 +130,7 @@ def _many(bench: _Bench) -> None:
     writes, files, started = bench.writes(), _changes(repository), time.monotonic()
     with bench.operator("python-1000") as operator:
         _until_ready(operator, 1000)
-        seconds, touched = time.monotonic() - started, len(files.items() ^ _changes(repository).items())
+        seconds, touched = time.monotonic() - started, len(dict(files.items() ^ _changes(repository).items()))
         print(
             f"| Restart at 1,000 | {seconds:.1f} s, {operator.metric(names[1]):.0f} bytes downloaded, "
             f"{touched} files touched, {bench.writes() - writes} API writes |"
@@ -153,10 +153,11 @@ def _among_large_downloads(bench: _Bench, proxy: Proxy) -> None:
     large = upload(bench.bucket, "large", python_scaler(1) | {"weights": os.urandom(1 << 30)})
     small = upload(bench.bucket, "small", python_scaler(2))
 
+    def ready(name: str) -> bool:
+        return Status.model_validate(bench.status(space, name)).holds("Ready")
+
     def to_ready(name: str, uri: str) -> float:
-        return _timed(
-            lambda: bench.create(space, name, uri), lambda: bench.status(space, name).get("deployed")
-        )
+        return _timed(lambda: bench.create(space, name, uri), lambda: ready(name))
 
     def edit(name: str) -> float:
         patch = [{"op": "replace", "path": "/spec/source/uri", "value": small}]
@@ -164,7 +165,7 @@ def _among_large_downloads(bench: _Bench, proxy: Proxy) -> None:
             lambda: bench.api.patch_namespaced_custom_object(
                 GROUP, VERSION, space, PLURAL, name, patch, _content_type="application/json-patch+json"
             ),
-            lambda: bench.status(space, name).get("deployed"),
+            lambda: ready(name),
         )
 
     def delete(name: str) -> float:

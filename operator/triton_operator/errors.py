@@ -23,6 +23,7 @@ class Reason(StrEnum):
     VOLUME_NOT_WRITABLE = "VolumeNotWritable"
     LIMIT_EXCEEDED = "LimitExceeded"
     UNSUPPORTED_RECORD = "UnsupportedRecord"
+    JOB_QUEUED = "JobQueued"
     JOB_FAILED = "JobFailed"
     INTERNAL_ERROR = "InternalError"
 

@@ -92,3 +92,33 @@ def test_a_job_that_cannot_finish_says_why(site, template, condition, words):
     site.until("m", lambda status: status.holds(condition) and words in message(status, condition))
     site.delete("m")
     assert (jobs(site), leftovers(site.volume)) == ([], [])
+
+
+def test_an_evicted_job_is_replaced_by_one_that_resumes(site):
+    size = 24 << 20
+    site.proxy.inject(
+        Fault(stall_after=100), when=lambda request: f"-{size - 1}" in request.headers.get("range", "")
+    )
+    site.start(executor="job")
+    site.apply("m", site.upload("m", python_scaler(1) | {"weights": os.urandom(size)}))
+    wait_until(lambda: site.proxy.downloaded_bytes > size * 2 / 3)
+
+    site.proxy.hook = lambda request: None
+    site.core.delete_namespaced_pod(site.node.started[0]["metadata"]["name"], site.namespace)
+    site.ready("m", 1)
+    assert "JobFailed" in dict(site.events("m"))
+    assert len(site.node.started) == 2
+    assert site.proxy.downloaded_bytes < size * 1.5
+
+
+def test_an_operator_without_jobs_waits_for_one_that_is_still_writing(site):
+    hold_downloads(site)
+    site.start(executor="job")
+    site.apply("m", site.upload("m", python_scaler(1)))
+    site.until("m", lambda status: status.progress)
+    site.operator.process.kill()
+
+    site.start()
+    assert "still writing" in message(site.refused("m", "JobFailed"))
+    site.proxy.clear()
+    site.ready("m", 1)

@@ -3,7 +3,7 @@ import yaml
 
 from dev import ROOT
 from dev.process import wait_until
-from dev.samples import FAIL_ON_LOAD, ask, python_scaler, torchscript_scaler
+from dev.samples import FAIL_ON_LOAD, ask, expecting, python_scaler, torchscript_scaler
 from tests.support.models import message, versions_on_disk
 
 
@@ -101,3 +101,28 @@ def test_the_example_ensemble_applied_in_reverse_order_answers_rightly(site, sta
     assert "pipeline" in message(site.refused("score", "DependencyNotReady"))
     site.delete("pipeline")
     site.gone("score")
+
+
+def test_suspending_in_the_middle_of_a_failing_rollout_leaves_the_old_version_served(
+    site, start_triton, tmp_path
+):
+    triton = start_triton(site.repository)
+    site.start(f"--triton-url={triton.url}")
+    site.apply("m", site.upload("v1", python_scaler(1)))
+    site.ready("m")
+    gate = tmp_path / "gate"
+    wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    wrong = site.upload("v5", python_scaler(5, on_load=wait))
+    site.apply("m", wrong, tests=expecting(1))
+    wait_until(lambda: "loading: m:2" in triton.log())
+    site.apply("m", wrong, tests=expecting(1), suspend=True)
+    gate.touch()
+    site.until("m", lambda status: True)
+    assert (ask(triton, "m"), versions_on_disk(site.repository / "m")) == (1, [1])
+
+    triton.stop()
+    site.apply("m", untested := site.upload("v2", python_scaler(2)))
+    site.refused("m", "LoadPending")
+    site.apply("m", untested, suspend=True)
+    site.refused("m", "Suspended")
+    assert versions_on_disk(site.repository / "m") == [1]

@@ -54,6 +54,9 @@ def test_sync_reports_every_resource_and_fails_unless_all_are_ready(command, pip
     assert result.returncode == 1
     assert (ask(triton, "good"), os.listdir(pipeline.repository)) == (2, ["good"])
 
+    # Triton's verdict from that run does not bind the next.
+    assert command("sync", model_manifest("broken", pipeline.bucket.uri("broken/"))).returncode == 0
+
 
 def test_sync_refuses_a_volume_that_is_locked(command, pipeline):
     pipeline.runtime.volume.open()

@@ -5,11 +5,13 @@ import os
 import shutil
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from dev.backends import custom
+from dev.process import free_port
 from dev.samples import offset, python_scaler
 from tests.support.crashes import crashing_at, like_nfs
 from tests.support.models import contents, leftovers, reason
@@ -25,6 +27,7 @@ class Change:
     factor: int | None
     spec: dict = field(default_factory=dict)
     input_name: str = "x"
+    labels: bytes = b"old"
 
 
 CHANGES = {
@@ -35,6 +38,7 @@ CHANGES = {
     "replaced": Change([1, 2], 3, {"version": 2}),
     "lower": Change([1, 2], 3, {"version": 1}),
     "signature": Change([1, 2], 3, {"allowBreakingChanges": True}, "y"),
+    "labels too": Change([1, 2], 3, labels=b"new"),
     "delete": Change([1, 2], None),
 }
 
@@ -80,15 +84,16 @@ def recover(pipeline, filesystem, act):
 def test_a_crash_leaves_whole_parts_and_recovery_finishes_or_reverts(pipeline, kind, filesystem):
     change, model = CHANGES[kind], pipeline.repository / "m"
 
-    def source(factor, input_name="x"):
-        return pipeline.upload(
-            f"v{factor}", python_scaler(factor, input_name=input_name) | {"weights": bytes(factor)}
-        )
+    def source(factor, input_name="x", labels=b"old"):
+        files = python_scaler(factor, input_name=input_name)
+        files |= {"1/model.py": files["model.py"], "1/weights": bytes(factor), "labels.txt": labels}
+        del files["model.py"]
+        return pipeline.upload(f"v{factor}", files)
 
     pipeline.runtime.volume.open()
     for factor in change.before:
         pipeline.publish("m", old_uri := source(factor))
-    uri = change.factor and source(change.factor, change.input_name)
+    uri = change.factor and source(change.factor, change.input_name, change.labels)
     old, resources = entries(model), dict(pipeline.resources)
     saved = shutil.copytree(pipeline.root, pipeline.root.with_name("saved"))
 
@@ -108,7 +113,7 @@ def test_a_crash_leaves_whole_parts_and_recovery_finishes_or_reverts(pipeline, k
             assert content in (old.get(name), new.get(name)), (step, name)
         if found:
             assert "config.pbtxt" in found, step
-        if kind == "signature":
+        if kind in ("signature", "labels too"):
             assert found in (old, new, {}), step
         if filesystem is nullcontext:
             assert old.keys() & new.keys() <= found.keys(), step
@@ -206,3 +211,42 @@ def test_a_volume_restored_from_a_copy_taken_mid_rollout_converges(pipeline):
         act()
         assert act().holds("Ready"), step
         assert (pipeline.repository / "m/2/model.py").read_bytes() == python_scaler(2)["model.py"], step
+
+
+@pytest.fixture
+def waiting(pipeline):
+    """Publishes `m`, and leaves a change to it waiting for a Triton that is not there."""
+
+    def start(uri, **spec):
+        pipeline.publish("m", pipeline.upload("v1", python_scaler(1)))
+        before = contents(pipeline.repository / "m")
+        pipeline.serve_with(SimpleNamespace(url=f"http://127.0.0.1:{free_port()}"))
+        assert reason(pipeline.apply("m", uri, **spec)) == "LoadPending"
+        return before
+
+    return start
+
+
+def test_a_rollout_can_be_undone_on_a_restored_copy(pipeline, waiting, proxy):
+    before = waiting(pipeline.upload("v2", python_scaler(2)), version=1)
+    shutil.copytree(pipeline.root.rename(pipeline.root.with_name("lost")), pipeline.root)
+    pipeline.serve_with()
+    proxy.requests.clear()
+    pipeline.publish("m", pipeline.bucket.uri("v1/"))
+    assert (contents(pipeline.repository / "m"), proxy.downloads) == (before, [])
+
+
+@pytest.mark.parametrize("removed", ["repository/m", ".triton-operator/staging/m"])
+def test_a_rollout_whose_files_were_removed_by_hand_starts_again(pipeline, waiting, removed):
+    waiting(pipeline.upload("v2", python_scaler(2)), config=offset(1))
+    shutil.rmtree(pipeline.root / removed)
+    pipeline.serve_with()
+    pipeline.again("m")
+    assert pipeline.again("m").holds("Ready")
+    assert (pipeline.repository / "m/2/model.py").read_bytes() == python_scaler(2)["model.py"]
+    assert "offset" in parse((pipeline.repository / "m/config.pbtxt").read_text()).parameters
+
+
+def test_one_unreadable_record_does_not_stop_the_other_models(pipeline):
+    (pipeline.root / ".triton-operator/records/other.json").mkdir(parents=True)
+    assert pipeline.apply("m", pipeline.upload("v1", python_scaler(1))).holds("Ready")

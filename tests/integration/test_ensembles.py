@@ -1,6 +1,6 @@
 import pytest
 
-from dev.samples import ask, expecting, python_scaler
+from dev.samples import ask, expecting, offset, python_scaler
 from tests.support.models import message, reason
 from triton_operator.errors import TransientError
 
@@ -66,3 +66,22 @@ def test_an_ensemble_is_tested_again_after_a_member_changes(pipeline, start_trit
     assert ask(triton, "e") == 2
     pipeline.publish("m", member(pipeline, 1))
     assert pipeline.again("e").holds("Ready")
+
+
+def test_a_second_try_never_drops_a_version_that_an_ensemble_pins(pipeline, start_triton):
+    triton = start_triton(pipeline.repository)
+    pipeline.serve_with(triton)
+    pipeline.publish("m", member(pipeline, 1))
+    pipeline.publish("e", None, config=around("m", version=1))
+    status = pipeline.apply(
+        "m", member(pipeline, 2, on_load="assert 'offset' in parameters"), config=offset(1)
+    )
+    assert (reason(status), status.versions, ask(triton, "e")) == ("LoadFailed", [1], 1)
+
+
+def test_an_ensemble_whose_resource_vanished_holds_nothing_up(pipeline):
+    pipeline.publish("m", member(pipeline, 1))
+    pipeline.publish("e", None, config=around("m"))
+    del pipeline.resources["e"]
+    pipeline.delete("m")
+    assert not (pipeline.repository / "m").exists()

@@ -1,10 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from dev.backends import custom
-from dev.process import answers
+from dev.process import answers, free_port, wait_until
 from dev.samples import FAIL_ON_LOAD, ask, expecting, offset, python_scaler
 from tests.support.models import contents, leftovers, message, reason, versions_on_disk
+from triton_operator.errors import TransientError
 
 NEEDS_OFFSET = "assert 'offset' in parameters"
 
@@ -182,3 +185,53 @@ def test_in_poll_mode_a_removed_model_leaves_a_placeholder_that_can_be_published
     pipeline.delete("m")
     assert (pipeline.repository / "m").read_bytes() == b""
     assert not served(server)
+
+
+def test_a_replacement_planned_while_a_polling_server_was_unreachable_is_still_verified(
+    pipeline, start_triton
+):
+    server = start_triton(pipeline.repository, "poll")
+    pipeline.serve_with(server)
+    pipeline.publish("m", source(pipeline, 1), version=1)
+    intact = contents(pipeline.repository)
+
+    pipeline.serve_with(SimpleNamespace(url=f"http://127.0.0.1:{free_port()}"))
+    assert reason(pipeline.apply("m", source(pipeline, 2, on_load=FAIL_ON_LOAD), version=1)) == "LoadPending"
+    pipeline.load_timeout = 2
+    pipeline.serve_with(server)
+    assert reason(pipeline.again("m")) == "LoadFailed"
+    assert (contents(pipeline.repository), ask(server, "m")) == (intact, 1)
+
+
+def test_nothing_is_retired_or_removed_while_a_replica_is_still_loading(pipeline, servers, tmp_path):
+    pipeline.publish("m", source(pipeline, 1), retainVersions=1)
+    gate = tmp_path / "gate"
+    slow = f"os.getppid() == {servers[1].pid} and not os.path.exists({str(gate)!r})"
+    wait = f"import os, time\n        while {slow}: time.sleep(0.05)\n        assert os.getppid() != {servers[1].pid}"
+    pipeline.load_timeout = 1
+    pipeline.restart()
+    pipeline.declare("m", source(pipeline, 2, on_load=wait), retainVersions=1)
+    wait_until(lambda: pipeline.again("m") and "loading: m:2" in servers[1].log())
+
+    assert reason(pipeline.again("m")) == "LoadPending"
+    assert versions_on_disk(pipeline.repository / "m") == [1, 2]
+    with pytest.raises(TransientError, match="still loading"):
+        pipeline.delete("m")
+
+    gate.touch()
+    wait_until(lambda: reason(pipeline.again("m")) == "LoadFailed")
+    wait_until(lambda: pipeline.again("m").holds("Loaded"))
+    assert [ask(server, "m") for server in servers] == [1, 1]
+
+
+def test_a_wider_policy_loads_no_idle_version_together_with_an_unproven_one(pipeline, triton):
+    newest = {"versionPolicy": {"latest": {"numVersions": 1}}}
+    for factor in (1, 2):
+        pipeline.publish("m", source(pipeline, factor), retainVersions=3, config=newest)
+    assert (
+        reason(pipeline.apply("m", source(pipeline, 3, on_load=FAIL_ON_LOAD), retainVersions=3))
+        == "LoadFailed"
+    )
+    assert triton.log().count("loading: m:1") == 1
+    pipeline.publish("m", source(pipeline, 4), retainVersions=3)
+    assert [ask(triton, "m", version) for version in (1, 2, 3)] == [1, 2, 4]

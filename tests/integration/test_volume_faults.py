@@ -147,3 +147,10 @@ def test_an_unwritable_volume_names_the_uid_path_and_mode(sync_on_tmpfs, tmp_pat
     assert healed["reason"] == "Succeeded"
     assert "Read-only" in read_only["message"]
     assert read_only["deployed"]
+
+
+def test_a_resource_that_never_got_onto_an_unusable_volume_can_be_deleted(pipeline):
+    pipeline.root.write_bytes(b"not a folder")
+    assert not pipeline.apply("m", pipeline.upload("m", python_scaler(1))).holds("Ready")
+    pipeline.delete("m")
+    assert pipeline.root.read_bytes() == b"not a folder"

@@ -12,7 +12,7 @@ from triton_operator.cancellation import Cancellation
 from triton_operator.limits import Limits
 from triton_operator.pipeline.context import Runtime
 from triton_operator.pipeline.deletion import finalize
-from triton_operator.pipeline.prepare import LocalExecutor
+from triton_operator.pipeline.executor import LocalExecutor
 from triton_operator.pipeline.reconcile import reconcile
 from triton_operator.pipeline.settling import Settling
 from triton_operator.pipeline.status import summarise

@@ -74,7 +74,7 @@ def test_every_way_of_saving_a_manifest_gives_the_same_model(load, content):
 def test_the_output_of_kubectl_get_is_accepted(load):
     stored = "metadata:\n  creationTimestamp: 2026-01-02T03:04:05Z\n  managedFields: [{manager: kubectl}]"
     (model,) = load(MODEL.replace("metadata:", stored) + "status: {version: 3}\n").models
-    assert (model.metadata.creation_timestamp, model.status.version) == ("2026-01-02T03:04:05Z", 3)
+    assert model.status.version == 3
 
 
 def test_folders_and_standard_input_are_read(tmp_path, monkeypatch):

@@ -62,13 +62,13 @@ class Manifests:
 class _SecretMetadata(ApiModel, extra="ignore"):
     name: str
     namespace: str = "default"
-    annotations: dict[str, str] = {}  # noqa: RUF012
+    annotations: dict[str, str] = {}
 
 
 class _Secret(ApiModel, extra="ignore"):
     metadata: _SecretMetadata
-    data: dict[str, str] = {}  # noqa: RUF012
-    string_data: dict[str, str] = {}  # noqa: RUF012
+    data: dict[str, str] = {}
+    string_data: dict[str, str] = {}
 
 
 def load_manifests(paths: Sequence[Path]) -> Manifests:

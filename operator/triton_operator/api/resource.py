@@ -27,7 +27,6 @@ class Metadata(ApiModel):
     uid: str | None = None
     generation: int = 1
     resource_version: str | None = None
-    creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     annotations: dict[str, str] = {}
     finalizers: list[str] = []

@@ -3,12 +3,14 @@
 import hashlib
 import re
 from collections.abc import Collection
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
+from triton_operator.cli.options import NAMESPACE, fail
+
 _RESOURCE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
-_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+
 # Triton's own way to name an endpoint: s3://https://HOST:PORT/BUCKET/PREFIX.
 _TRITON_URI = re.compile(r"s3://(?P<scheme>https?://)?(?P<host>[^/]+:\d+)/(?P<rest>.*)", re.DOTALL)
 
@@ -44,23 +46,23 @@ def import_repository(
             f"s3://{triton['rest']}",
             endpoint or f"{triton['scheme'] or 'http://'}{triton['host']}",
         )
-    if namespace is not None and not _NAMESPACE.fullmatch(namespace):
-        _fail(
+    if namespace is not None and not NAMESPACE.fullmatch(namespace):
+        fail(
             f"--namespace {namespace!r} is not a Kubernetes name. Use lower-case letters, digits and dashes."
         )
     try:
         reference = None if secret is None else SecretRef(name=secret)
     except ValidationError:
-        _fail(f"--secret {secret!r} is not a Kubernetes name. Use lower-case letters, digits and dashes.")
+        fail(f"--secret {secret!r} is not a Kubernetes name. Use lower-case letters, digits and dashes.")
     try:
         source = Source(uri=uri, endpoint=endpoint, region=region)
         models, others = find_models(
             source, resolve_access(source, None, AccessPolicy(trust_endpoints=True)), Limits()
         )
     except ValidationError:
-        _fail("Write the repository as s3://BUCKET/PREFIX, and the region like eu-west-1.")
+        fail("Write the repository as s3://BUCKET/PREFIX, and the region like eu-west-1.")
     except ModelError as error:
-        _fail(error.message)
+        fail(error.message)
 
     usable = [
         name for name in models if re.fullmatch(MODEL_NAME_PATTERN, name) and len(name) <= MAX_MODEL_NAME
@@ -80,7 +82,7 @@ def import_repository(
     if endpoint and not secret:
         typer.echo(f"The operator needs --secret for {endpoint}, unless that is its own endpoint.", err=True)
     if unusable := sorted(models.keys() - set(usable)):
-        _fail(
+        fail(
             f"Left out {', '.join(map(repr, unusable))}: a model's name has up to {MAX_MODEL_NAME} "
             "letters, digits, dots, dashes and underscores. Write a manifest with another name for each."
         )
@@ -108,8 +110,3 @@ def _as_yaml(manifest: dict[str, Any]) -> str:
     # Unlike PyYAML, kubectl reads y and n as booleans and 1e3 as a number, so those need quotes too.
     Dumper.add_implicit_resolver("!not-text", re.compile(r"[ynYN]\Z|[0-9]"), list("ynYN0123456789"))
     return yaml.dump(manifest, Dumper=Dumper, sort_keys=False, explicit_start=True, width=4096)
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(message, err=True)
-    raise typer.Exit(1)

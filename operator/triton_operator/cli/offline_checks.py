@@ -17,13 +17,14 @@ from triton_operator.limits import Limits
 from triton_operator.managers.declared import shared_files
 from triton_operator.managers.formats import MANAGERS, manager_for
 from triton_operator.managers.layout import Layout, arrange
-from triton_operator.managers.storage_info import CONFIG, ModelStorageInfo
+from triton_operator.managers.storage_info import ModelStorageInfo
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.ensemble import LATEST
 from triton_operator.modelconfig.problems import Problem
 from triton_operator.modelconfig.validation import located, override_problems, problems
 from triton_operator.pipeline.ownership import check_name
 from triton_operator.repository.digest import FileEntry
+from triton_operator.repository.record import CONFIG
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sources.paths import is_litter, require_within
 

@@ -1,5 +1,6 @@
 """Flags that several commands share. Only light imports: every command pays for these at start-up."""
 
+import re
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -7,6 +8,8 @@ import typer
 
 from triton_operator.api import duration
 from triton_operator.sandbox.confinement import SandboxMode
+
+NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 def fail(message: object) -> NoReturn:

@@ -20,17 +20,17 @@ def render(
 ) -> None:
     """Pull and check each model in a temporary folder, and print its config. The reasoning goes to stderr."""
     from triton_operator.cancellation import Cancellation
-    from triton_operator.cli.wiring import read_manifests
+    from triton_operator.cli.wiring import require_models
     from triton_operator.errors import ModelError
+    from triton_operator.pipeline.observe import look_at_source
     from triton_operator.pipeline.ownership import check_name
     from triton_operator.pipeline.prepare import PrepareRequest, prepare
-    from triton_operator.pipeline.reconcile import look_at_source
     from triton_operator.pipeline.standalone import FileSurroundings
     from triton_operator.repository.volume import Volume
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.sources.access import AccessPolicy
 
-    manifests, limits = read_manifests(files), Limits()
+    manifests, limits = require_models(files), Limits()
     policy = AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True)
     refused = False
     with closing(Sandbox(sandbox, limits)) as confinement:

@@ -10,11 +10,10 @@ import typer
 
 from triton_operator.cli import logs, options
 from triton_operator.limits import Limits
-from triton_operator.sandbox.confinement import SandboxMode
+from triton_operator.sandbox.confinement import SandboxMode, landlock_available
 
 logger = logging.getLogger(__name__)
 
-_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -76,7 +75,6 @@ def run(
     import asyncio
     from contextlib import closing
 
-    from triton_operator.cli.wiring import setup_digest
     from triton_operator.controller import health
     from triton_operator.controller.job_template import JobTemplate
     from triton_operator.controller.jobs import JobExecutor
@@ -85,8 +83,9 @@ def run(
     from triton_operator.controller.replicas import ReplicaMonitor
     from triton_operator.controller.service import Service, StartupError
     from triton_operator.pipeline.context import Runtime
-    from triton_operator.pipeline.prepare import LocalExecutor
+    from triton_operator.pipeline.executor import LocalExecutor
     from triton_operator.pipeline.settling import Settling
+    from triton_operator.release import release
     from triton_operator.repository.volume import Volume
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.serving.fleet import Fleet
@@ -96,9 +95,9 @@ def run(
     logs.configure(log_format, log_level)
     namespaces = sorted({name for each in namespace or () for name in each.split(",") if name})
     for name in namespaces:
-        if not re.fullmatch(_NAME, name):
+        if not options.NAMESPACE.fullmatch(name):
             options.fail(f"--namespace {name!r} is not a namespace's name.")
-    if triton_service and not re.fullmatch(f"{_NAME}/{_NAME}", triton_service):
+    if triton_service and not re.fullmatch("/".join([options.NAMESPACE.pattern] * 2), triton_service):
         options.fail(f"--triton-service {triton_service!r} must be NAMESPACE/NAME.")
     if (executor is ExecutorKind.JOB) != (job_template is not None):
         options.fail("--executor job and --job-template go together.")
@@ -140,7 +139,7 @@ def run(
     with closing(Sandbox(sandbox, limits)) as confinement:
         local = LocalExecutor(confinement)
         jobs = JobExecutor(kube, template, sandbox, max_jobs, local) if template else None
-        setup = setup_digest(sandbox, template.digest if template else None)
+        setup = f"{release()} {sandbox} {landlock_available()} {fleet is None} {template and template.digest}"
         runtime = Runtime(shared, jobs or local, policy, limits, fleet, Settling(settle_time), setup)
         metrics = Metrics(shared.root, lambda: downloaded_bytes() + (jobs.downloaded_bytes if jobs else 0))
         monitor = ReplicaMonitor(fleet, kube, triton_url or (), triton_service) if fleet else None

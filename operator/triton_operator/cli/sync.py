@@ -2,6 +2,7 @@
 
 import json
 import sys
+import uuid
 from contextlib import ExitStack, closing
 from enum import StrEnum
 from typing import Annotated
@@ -40,16 +41,16 @@ def sync(
 ) -> None:
     """Publish the models in some manifests, once, with no cluster. Exits 0 only if all are Ready."""
     from triton_operator.cancellation import Cancelled
-    from triton_operator.cli.wiring import cancel_on_sigterm, read_manifests, setup_digest
+    from triton_operator.cli.wiring import cancel_on_sigterm, require_models
     from triton_operator.pipeline.context import Runtime
-    from triton_operator.pipeline.prepare import LocalExecutor
+    from triton_operator.pipeline.executor import LocalExecutor
     from triton_operator.pipeline.standalone import sync_all
     from triton_operator.repository.volume import Volume, VolumeBusy
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.serving.fleet import Fleet
     from triton_operator.sources.access import AccessPolicy
 
-    manifests = read_manifests(files)
+    manifests = require_models(files)
     limits = Limits(
         max_files,
         max_unpacked_bytes,
@@ -66,7 +67,7 @@ def sync(
                 AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True),
                 limits,
                 Fleet(triton_url, load_timeout) if triton_url else None,
-                setup=setup_digest(sandbox),
+                setup=uuid.uuid4().hex,  # whoever runs it again wants another try
             )
         except ValueError as error:
             options.fail(error)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from triton_operator.controller.job_template import COMMAND
 from triton_operator.controller.kube import Json
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
 
@@ -25,6 +26,19 @@ def finished(job: Json) -> bool:
     return bool(_condition(job, "Complete") or _condition(job, "Failed"))
 
 
+def may_write(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+
+
+def work_ended(pod: Json) -> bool:
+    """An injected sidecar can keep the pod, and so the Job, running after the work is done."""
+    if "deletionTimestamp" in pod["metadata"]:  # The Job will say why.
+        return False
+    ours = {each["name"] for each in pod["spec"]["containers"] if each.get("command") == COMMAND}
+    statuses = pod.get("status", {}).get("containerStatuses", ())
+    return any(each["name"] in ours and "terminated" in each.get("state", {}) for each in statuses)
+
+
 def obstacle(job: Json, pods: Sequence[Json]) -> str | None:
     """Why the Job is not running yet. An autoscaler or a second pull may clear it."""
     name = job["metadata"]["name"]
@@ -34,7 +48,8 @@ def obstacle(job: Json, pods: Sequence[Json]) -> str | None:
         if unscheduled := _condition(pod, "PodScheduled", "False"):
             return f"The pod of Job {name} is {unscheduled.get('reason')}: {unscheduled.get('message')}"
     for state in _states(pods, "waiting"):
-        return f"The pod of Job {name} is waiting: {state.get('reason')} {state.get('message', '')}".rstrip()
+        detail = state.get("message") or "If that lasts, its Events say why."
+        return f"The pod of Job {name} is in {state.get('reason')}. {detail}"
     return None
 
 
@@ -60,16 +75,13 @@ def failure(job: Json, pods: Sequence[Json], last_obstacle: str | None) -> Model
         )
     if failed.get("reason") == "DeadlineExceeded":
         deadline = f"The Job {name} passed its deadline of {job['spec']['activeDeadlineSeconds']}s (DeadlineExceeded)."
-        if last_obstacle:
-            return StallingError(Reason.JOB_FAILED, f"{deadline} {last_obstacle}")
-        return StallingError(
-            Reason.LIMIT_EXCEEDED, f"{deadline} Raise activeDeadlineSeconds in the Job template."
-        )
+        advice = last_obstacle or "Raise activeDeadlineSeconds in the Job template."
+        return StallingError(Reason.JOB_FAILED, f"{deadline} {advice}")
     causes = [
         f"exit code {state.get('exitCode')} {state.get('message', '')[-500:]}".strip() for state in ended
     ]
     causes += [pod["status"]["message"] for pod in pods if pod.get("status", {}).get("message")]
-    cause = "; ".join(causes) or failed.get("message", "its pod is gone")
+    cause = "; ".join(causes) or "its pod was evicted or deleted"
     return TransientError(
         Reason.JOB_FAILED, f"The Job {name} ended without a result: {cause}. It is run again."
     )

@@ -14,6 +14,7 @@ from triton_operator.repository.digest import hash_value
 VOLUME_LABEL = f"{GROUP}/volume"
 MODEL_LABEL = f"{GROUP}/model"
 CREDENTIALS_KEY = "access.json"
+COMMAND = ["triton-operator", "prepare"]
 
 _CREDENTIALS_VOLUME = "triton-operator-credentials"
 _CREDENTIALS_PATH = "/var/run/triton-operator"
@@ -75,7 +76,7 @@ class JobTemplate:
         container["volumeMounts"].append(
             {"name": _CREDENTIALS_VOLUME, "mountPath": _CREDENTIALS_PATH, "readOnly": True}
         )
-        container["command"] = ["triton-operator", "prepare"]
+        container["command"] = COMMAND
         # The kubelet expands $(NAME) in arguments.
         container["args"] = [str(folder).replace("$", "$$"), f"{_CREDENTIALS_PATH}/{CREDENTIALS_KEY}"]
         container["terminationMessagePolicy"] = "FallbackToLogsOnError"

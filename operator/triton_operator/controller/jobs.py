@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,14 +14,19 @@ from triton_operator.controller.job_template import JobTemplate, credentials_sec
 from triton_operator.controller.kube import ApiError, Json, Kube
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
 from triton_operator.pipeline.audit import audit
+from triton_operator.pipeline.executor import LocalExecutor
 from triton_operator.pipeline.handoff import ORDER, PROGRESS, REPORT, Order, Report
-from triton_operator.pipeline.prepare import LocalExecutor, Prepared, PrepareRequest
+from triton_operator.pipeline.prepare import Prepared, PrepareRequest
+from triton_operator.release import release
 from triton_operator.repository.files import write_atomically
+from triton_operator.repository.store import ModelStore
 from triton_operator.sandbox.confinement import SandboxMode
 from triton_operator.sources.access import Access
 
 _POLL_SECONDS = 0.5
 _RELEASE_SECONDS = 60.0
+# Each holds a thread. The rest of a backlog waits in the scheduler, and leaves room for deletes and repairs.
+_MAX_QUEUED = 64
 
 
 class JobExecutor:
@@ -33,6 +38,7 @@ class JobExecutor:
         self._jobs = f"/apis/batch/v1/namespaces/{template.namespace}/jobs"
         self._core = f"/api/v1/namespaces/{template.namespace}"
         self._head_of_queue = threading.Lock()
+        self._queue = threading.Semaphore(_MAX_QUEUED)
         self.downloaded_bytes = 0
 
     def prepare(
@@ -44,18 +50,18 @@ class JobExecutor:
         cancel: Cancellation,
     ) -> Prepared:
         if access is None:  # An ensemble without a source has nothing to pull or run.
-            self.release(request.name)
+            self.release(request.store)
             return self._local.prepare(request, access, progress, waiting, cancel)
-        folder = request.store.staging / "job"
+        folder = request.store.job
         try:
             job = self._start(request, access, folder, waiting, cancel)
             report = self._follow(job, request.name, folder, progress, waiting, cancel)
         except Cancelled:
             if not cancel.resumable:
-                self.release(request.name)
+                self.release(request.store)
             raise
         except ModelError:
-            self.release(request.name)
+            self.release(request.store)
             raise
         except ApiError as error:
             if error.status in (400, 403, 404, 422):
@@ -63,7 +69,7 @@ class JobExecutor:
                     Reason.JOB_FAILED, f"{error}. Correct the Job template, the quota or the operator's RBAC."
                 ) from None
             raise
-        self.release(request.name)
+        self.release(request.store)
         self.downloaded_bytes += report.downloaded_bytes
         if report.prepared is None:
             raise (StallingError if report.stalling else TransientError)(report.reason, report.message)
@@ -73,9 +79,14 @@ class JobExecutor:
             request.store.discard(request.store.staging)
             raise
 
-    def release(self, model: str) -> None:
+    def release(self, store: ModelStore) -> None:
+        model = store.name
         deadline = time.monotonic() + _RELEASE_SECONDS
-        while (jobs := self._list(self._jobs, model)) or self._list(f"{self._core}/pods", model):
+        while True:
+            jobs = self._list(self._jobs, model)
+            writers = [pod for pod in self._list(f"{self._core}/pods", model) if job_states.may_write(pod)]
+            if not (jobs or writers):
+                return
             for job in jobs:
                 if "deletionTimestamp" not in job["metadata"]:
                     self._ignoring(
@@ -85,9 +96,10 @@ class JobExecutor:
                         {"propagationPolicy": "Foreground"},
                     )
             if time.monotonic() > deadline:
+                name = (writers or jobs)[0]["metadata"]["name"]
                 raise TransientError(
                     Reason.JOB_FAILED,
-                    f"The pod of an earlier Job for {model!r} is still there and may be writing. This waits for it.",
+                    f"{name}, of an earlier Job, is still there and may be writing. This waits until it is gone.",
                 )
             time.sleep(_POLL_SECONDS / 5)
 
@@ -99,11 +111,11 @@ class JobExecutor:
         waiting: Callable[[str], None],
         cancel: Cancellation,
     ) -> Json:
-        order = TypeAdapter(Order).dump_json(Order(request, self._sandbox)).decode()
+        order = TypeAdapter(Order).dump_json(Order(request, self._sandbox, release())).decode()
         name = self._template.name(request.name, order)
         job = self._kube.find(f"{self._jobs}/{name}")
         if job is None or "deletionTimestamp" in job["metadata"] or not (folder / ORDER).exists():
-            self.release(request.name)
+            self.release(request.store)
             request.store.discard(folder)
             folder.mkdir(parents=True)
             write_atomically(folder / ORDER, order)
@@ -117,16 +129,19 @@ class JobExecutor:
     @contextmanager
     def _turn(self, waiting: Callable[[str], None], cancel: Cancellation) -> Iterator[None]:
         """Counts Jobs in the cluster, not in this process, so that the bound holds across a restart."""
-        waiting(f"Waiting for its turn: at most {self._max_jobs} Jobs run at once (--max-jobs).")
-        while not self._head_of_queue.acquire(timeout=_POLL_SECONDS):
-            cancel.check()
-        try:
+        message = f"Waiting for its turn: at most {self._max_jobs} Jobs run at once (--max-jobs)."
+        if not self._queue.acquire(blocking=False):
+            raise TransientError(Reason.JOB_QUEUED, message)
+        with ExitStack() as held:
+            held.callback(self._queue.release)
+            waiting(message)
+            while not self._head_of_queue.acquire(timeout=_POLL_SECONDS):
+                cancel.check()
+            held.callback(self._head_of_queue.release)
             while sum(not job_states.finished(job) for job in self._list(self._jobs)) >= self._max_jobs:
                 cancel.sleep(_POLL_SECONDS)
             cancel.check()
             yield
-        finally:
-            self._head_of_queue.release()
 
     def _follow(
         self,
@@ -140,7 +155,7 @@ class JobExecutor:
         name, obstacle = job["metadata"]["name"], None
         while True:
             pods = self._list(f"{self._core}/pods", model)
-            if job_states.finished(job):
+            if job_states.finished(job) or any(map(job_states.work_ended, pods)):
                 try:
                     return TypeAdapter(Report).validate_json((folder / REPORT).read_bytes())
                 except (FileNotFoundError, ValidationError):

@@ -19,6 +19,7 @@ from triton_operator.errors import ModelError, Reason, StallingError, TransientE
 from triton_operator.pipeline import status as statuses
 from triton_operator.pipeline.context import Runtime
 from triton_operator.pipeline.deletion import finalize
+from triton_operator.pipeline.holding import hold
 from triton_operator.pipeline.reconcile import reconcile
 from triton_operator.repository.volume import VolumeBusy
 
@@ -43,6 +44,10 @@ class Attempt:
     cancel: Cancellation = field(default_factory=Cancellation)
     metadata: Metadata | None = None
     surroundings: ClusterSurroundings | None = None
+
+    def report(self) -> bool:
+        """Whether there was news."""
+        return self.surroundings is not None and self.surroundings.flush()
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,8 @@ class Passes:
                 return self._delete(resource, surroundings, attempt.cancel)
             if FINALIZER not in resource.metadata.finalizers:
                 self._set_finalizers(resource.metadata, [*resource.metadata.finalizers, FINALIZER])
+            if resource.spec.suspend or invalid:
+                hold(resource, self._runtime, surroundings, attempt.cancel)
             if resource.spec.suspend:
                 surroundings.write(statuses.suspended(resource))
                 self._metrics.set_state(attempt.key, "suspended")

@@ -65,8 +65,8 @@ class ClusterSurroundings:
         if urgent:
             self.flush()
 
-    def flush(self) -> None:
-        """Writes the latest report. The scheduler calls this now and then, so a quick pass writes only once."""
+    def flush(self) -> bool:
+        """Writes the latest report, if any. The scheduler calls this now and then, so a quick pass writes once."""
         with self._writing:
             outcome, self._unreported = self._unreported, None
             try:
@@ -74,6 +74,7 @@ class ClusterSurroundings:
                     self.write(summarise(self.resource, outcome))
             except ApiError as error:
                 logger.debug("%s", error)
+            return outcome is not None
 
     def conclude(self, outcome: Outcome) -> Status:
         with self._writing:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from threading import Thread
 
-from triton_operator.api.resource import ADOPT, REQUESTED_AT
+from triton_operator.api.resource import ADOPT, FINALIZER, REQUESTED_AT
 from triton_operator.controller.claims import key_of
 from triton_operator.controller.kube import Json
 from triton_operator.controller.passes import Attempt, Result
@@ -58,7 +58,12 @@ class Scheduler:
     def observe(self, body: Json, *, deleted: bool = False) -> None:
         key, trigger = key_of(body), trigger_of(body)
         worker = self._workers.get(key)
-        if self._stopping or (worker and worker.trigger == trigger and not deleted):
+        if self._stopping:
+            return
+        if worker and worker.trigger == trigger and not deleted:
+            # `kubectl replace` drops the finalizer, and leaves the generation as it is.
+            if FINALIZER not in body["metadata"].get("finalizers", ()) and not worker.attempt:
+                worker.wake.set()
             return
         if worker is None:
             worker = self._workers[key] = _Worker()
@@ -79,7 +84,7 @@ class Scheduler:
         return set(self._workers)
 
     def stuck_for(self) -> float:
-        """How long passes have been queued without one starting."""
+        """How long passes have been queued without one starting or reporting progress."""
         return time.monotonic() - self._last_movement if self._queued else 0
 
     async def stop(self, grace: float) -> None:
@@ -140,8 +145,8 @@ class Scheduler:
                 await asyncio.wait([done], timeout=_HEAD_START_SECONDS)
             pause = _FIRST_REPORT_SECONDS
             while not (await asyncio.wait([done], timeout=pause))[0]:
-                if attempt.surroundings:
-                    await asyncio.to_thread(attempt.surroundings.flush)
+                if await asyncio.to_thread(attempt.report):
+                    self._last_movement = time.monotonic()
                 pause = _REPORT_SECONDS
         worker.attempt = None
         return done.result()

@@ -154,7 +154,7 @@ class Service:
                 store = volume.store(model)
                 record = store.read()
                 if not (record and record.rollout):
-                    self._runtime.executor.release(model)
+                    self._runtime.executor.release(store)
                     store.discard(store.staging)
         volume.empty_trash()
 

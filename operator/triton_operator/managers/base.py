@@ -13,7 +13,8 @@ from triton_operator import modelconfig
 from triton_operator.inspection.findings import Batching, Findings
 from triton_operator.managers import fit, publishing
 from triton_operator.managers.sections import lines, tensor_entries
-from triton_operator.managers.storage_info import CONFIG, ModelStorageInfo
+from triton_operator.managers.storage_info import ModelStorageInfo
+from triton_operator.repository.record import CONFIG
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -7,14 +7,9 @@ from triton_operator import modelconfig
 from triton_operator.api.spec import Check, Spec
 from triton_operator.errors import StallingError
 from triton_operator.modelconfig import ModelConfig
+from triton_operator.modelconfig.validation import PLATFORM_BACKENDS
 
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
-_PLATFORMS = {
-    "pytorch_libtorch": "pytorch",
-    "libtorch": "pytorch",
-    "onnxruntime_onnx": "onnxruntime",
-    "tensorrt_plan": "tensorrt",
-}
 
 
 def parse_bundled(text: str, spec: Spec) -> ModelConfig:
@@ -37,7 +32,7 @@ def backend_of(config: ModelConfig) -> str:
         return "ensemble"
     if config.platform == "torch_aoti":  # the PyTorch backend too, but with files of its own
         return "torch_aoti"
-    return str(config.backend or _PLATFORMS.get(config.platform, config.platform))
+    return str(config.backend or PLATFORM_BACKENDS.get(config.platform, config.platform))
 
 
 class SharedFile(NamedTuple):

@@ -14,14 +14,12 @@ from triton_operator.managers.content import Content, content_of
 from triton_operator.managers.declared import backend_of, declared_config, shared_files
 from triton_operator.managers.detection import detect, invalid_artifact, library_name, refuse_repository
 from triton_operator.managers.formats import MANAGERS
-from triton_operator.managers.storage_info import CONFIG
 from triton_operator.modelconfig import ModelConfig
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, VERSION_FOLDER
 from triton_operator.repository.tree import SourceTree
 
-_VERSION = re.compile("0|[1-9][0-9]*")
 # Triton reads a folder's leading digits as a version, unless they start with a zero.
 _MISREAD = re.compile(r"(?!0.)\s*[+-]?[0-9].*", re.DOTALL)
-_PYTHON_CACHE = "__pycache__"
 _PYTHON_STUB = "triton_python_backend_stub"
 _ALWAYS_SHARED = ("configs", "warmup")
 
@@ -56,7 +54,7 @@ def arrange(tree: SourceTree | None, spec: Spec, limits: Limits) -> Layout:
     config = ModelConfig() if declared is None else declared
     everything = _select(
         Folder({path: path for path in tree.files}, tree.folders),
-        lambda path: path != config_path and _PYTHON_CACHE not in path.split("/"),
+        lambda path: path != config_path and BYTECODE_CACHE not in path.split("/"),
     )
     numbers = _version_folders(everything)
     if numbers:
@@ -127,7 +125,7 @@ def _paths(folder: Folder, tree: SourceTree) -> dict[str, str]:
 
 
 def _version_folders(source: Folder) -> set[str]:
-    numbers = set(filter(_VERSION.fullmatch, _top_folders(source)))
+    numbers = set(filter(VERSION_FOLDER.fullmatch, _top_folders(source)))
     usual = {manager.filename for manager in MANAGERS.values()}
     if usual & source.files.keys() and not any(
         f"{n}/{name}" in source.files for n in numbers for name in usual
@@ -221,4 +219,6 @@ def _name_libraries(layout: Layout, tree: SourceTree, config: ModelConfig) -> La
 def _block_python_cache(folder: Folder) -> Folder:
     """Python would write its cache into the model's folder, and Triton reload the model for that."""
     parents = {posixpath.dirname(path) for path in folder.files if path.endswith(".py")}
-    return replace(folder, empty_files=tuple(sorted(posixpath.join(path, _PYTHON_CACHE) for path in parents)))
+    return replace(
+        folder, empty_files=tuple(sorted(posixpath.join(path, BYTECODE_CACHE) for path in parents))
+    )

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from triton_operator import modelconfig
 from triton_operator.errors import Reason, StallingError
-from triton_operator.managers.storage_info import CONFIG, ModelStorageInfo
+from triton_operator.managers.storage_info import ModelStorageInfo
 from triton_operator.repository.files import FILE_MODE, FOLDER_MODE, exchange, flush, flush_tree
+from triton_operator.repository.record import CONFIG
 
 
 @contextmanager

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from triton_operator.api.spec import MAX_VERSION, MODEL_NAME_PATTERN
 
-CONFIG = "config.pbtxt"
-
 
 @dataclass(frozen=True)
 class ModelStorageInfo:

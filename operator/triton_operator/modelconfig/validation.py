@@ -17,7 +17,7 @@ from triton_operator.modelconfig.tensor_rules import tensor_problems
 _MAX_REPORTED = 10
 _ENSEMBLE = "ensemble"
 _SELF_CONTAINED = ("instance_group", "max_batch_size", "model_metrics", "response_cache")
-_PLATFORM_BACKENDS = {
+PLATFORM_BACKENDS = {
     "libtorch": "pytorch",
     "onnxruntime_onnx": "onnxruntime",
     "pytorch_libtorch": "pytorch",
@@ -57,7 +57,7 @@ def served_versions(config: ModelConfig, available: Iterable[int]) -> set[int]:
 
 
 def problems(config: ModelConfig) -> Iterator[Problem]:
-    backend = config.backend or _PLATFORM_BACKENDS.get(config.platform, config.platform) or None
+    backend = config.backend or PLATFORM_BACKENDS.get(config.platform, config.platform) or None
     yield from _platform_problems(config)
     if config.max_batch_size < 0:
         yield Problem(("max_batch_size",), "must be 0, for no batching, or more")
@@ -96,10 +96,10 @@ def _platform_problems(config: ModelConfig) -> Iterator[Problem]:
             yield Problem(("platform",), "an ensemble needs ensemble_scheduling")
     elif config.HasField("ensemble_scheduling"):
         yield Problem(("ensemble_scheduling",), 'needs platform: "ensemble"')
-    elif platform and not backend and platform not in _PLATFORM_BACKENDS:
-        known = ", ".join([*_PLATFORM_BACKENDS, _ENSEMBLE])
+    elif platform and not backend and platform not in PLATFORM_BACKENDS:
+        known = ", ".join([*PLATFORM_BACKENDS, _ENSEMBLE])
         yield Problem(("platform",), f"{platform!r} is unknown; set backend instead, or use one of {known}")
-    elif platform and backend in _PLATFORM_BACKENDS.values() and _PLATFORM_BACKENDS.get(platform) != backend:
+    elif platform and backend in PLATFORM_BACKENDS.values() and PLATFORM_BACKENDS.get(platform) != backend:
         yield Problem(("platform",), f"{platform!r} does not belong to backend {backend!r}; remove one")
 
 

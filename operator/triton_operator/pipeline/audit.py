@@ -14,7 +14,7 @@ from triton_operator.pipeline.compatibility import lenient_parse
 from triton_operator.pipeline.numbering import number_versions
 from triton_operator.pipeline.prepare import Prepared, PrepareRequest
 from triton_operator.repository.digest import hash_file
-from triton_operator.repository.record import CONFIG, Files, Revision, content_digest
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Files, Revision, content_digest
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -92,7 +92,7 @@ def _check_tree(root: Path, expected: Files, cancel: Cancellation) -> None:
             continue
         if not stat.S_ISREG(status.st_mode) or status.st_mode & (stat.S_ISUID | stat.S_ISGID):
             raise _reject(f"{name!r} is not a plain file")
-        if path.name == "__pycache__" and status.st_size == 0:
+        if path.name == BYTECODE_CACHE and status.st_size == 0:
             continue
         if name not in expected:
             raise _reject(f"it does not list {name!r}")

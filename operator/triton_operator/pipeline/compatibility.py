@@ -5,18 +5,17 @@ from functools import lru_cache
 
 from triton_operator.api.spec import Spec
 from triton_operator.errors import Reason, StallingError
+from triton_operator.managers.declared import backend_of
 from triton_operator.modelconfig import ModelConfig, breaking_change, parse, signature_of
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import Record, Revision
-
-_BACKENDS = {"pytorch_libtorch": "pytorch", "onnxruntime_onnx": "onnxruntime", "tensorrt_plan": "tensorrt"}
 
 
 @lru_cache(maxsize=64)
 def lenient_parse(text: str) -> ModelConfig:
     """An adopted or unchecked config may not parse, and then reveals nothing. Do not modify the result."""
     try:
-        return parse(text)
+        return parse(text, allow_placeholders=True)
     except StallingError:
         return ModelConfig()
 
@@ -44,7 +43,7 @@ def interchangeable(old: ModelConfig, new: ModelConfig) -> bool:
 
     def essentials(config: ModelConfig) -> object:
         return (
-            config.backend or _BACKENDS.get(config.platform, config.platform),
+            backend_of(config),
             config.runtime,
             config.default_model_filename,
             config.max_batch_size > 0,

@@ -1,33 +1,15 @@
 """What a pass works with: the process's own parts, and the cluster or the files that the resource came from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from triton_operator.cancellation import Cancellation
 from triton_operator.limits import Limits
+from triton_operator.pipeline.executor import Executor
 from triton_operator.pipeline.outcome import Outcome
-from triton_operator.pipeline.prepare import Prepared, PrepareRequest
 from triton_operator.pipeline.settling import Settling
 from triton_operator.repository.volume import Volume
 from triton_operator.serving.fleet import Fleet
-from triton_operator.sources.access import Access, AccessPolicy, Secret
-
-
-class Executor(Protocol):
-    """Runs `prepare`: in this process, or as a Job."""
-
-    def prepare(
-        self,
-        request: PrepareRequest,
-        access: Access | None,
-        progress: Callable[[int, int], None],
-        waiting: Callable[[str], None],
-        cancel: Cancellation,
-    ) -> Prepared: ...
-
-    def release(self, model: str) -> None:
-        """Returns once nothing can write to the model's staging folder."""
+from triton_operator.sources.access import AccessPolicy, Secret
 
 
 class Surroundings(Protocol):

@@ -25,19 +25,21 @@ def finalize(
     except StallingError:
         return
     try:
-        if ownership.rival(resource, store.read(), surroundings):
+        try:
+            record = store.read()
+        except StallingError:
+            if retain:
+                return
+            raise
+        # Before the volume is opened, so that a resource that never got onto it can go while it is unusable.
+        if ownership.rival(resource, record, surroundings) or not (record or store.staging.exists()):
             return
-    except StallingError:
-        if retain:
-            return
-        raise
-    try:
         runtime.volume.open()
         with runtime.volume.exclusive(name, cancel):
             record = store.read()
             if ownership.rival(resource, record, surroundings):
                 return
-            runtime.executor.release(name)
+            runtime.executor.release(store)
             runtime.settling.forget(name)
             if record and ownership.owns(resource, record):
                 if record.rollout and (retain or record.current):
@@ -45,6 +47,7 @@ def finalize(
                 if not retain and _hand_over(resource, record, store, surroundings):
                     return
                 if not retain:
+                    protect_ensembles(runtime.volume, surroundings, name, None)
                     _remove(record, store, runtime)
             store.discard(store.staging)
             if record and (record.owner == resource.metadata.owner or not record.revisions):
@@ -63,7 +66,6 @@ def _hand_over(resource: TritonModel, record: Record, store: ModelStore, surroun
 
 
 def _remove(record: Record, store: ModelStore, runtime: Runtime) -> None:
-    protect_ensembles(runtime.volume, store.name, None)
     fleet = runtime.fleet
     if fleet:
         fleet.await_idle(store.name)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.modelconfig import ModelConfig, check_wiring, members, served_versions
 from triton_operator.pipeline.compatibility import lenient_parse
+from triton_operator.pipeline.context import Surroundings
 from triton_operator.pipeline.ownership import check_name
 from triton_operator.repository.record import Revision
 from triton_operator.repository.survey import outline
@@ -50,12 +51,14 @@ def check_members(volume: Volume, ensemble: Revision) -> None:
         check_wiring(config, configs)
 
 
-def protect_ensembles(volume: Volume, name: str, target: Revision | None) -> None:
+def protect_ensembles(volume: Volume, surroundings: Surroundings, name: str, target: Revision | None) -> None:
     """Holds up a change to a member, or its deletion, that would unload an ensemble."""
     for user in volume.ensembles_using(name):
         record = volume.store(user).read()
-        for ensemble in record.revisions if record else ():
-            if record and (cause := _objection(volume, ensemble, name, target)):
+        if record is None or not surroundings.still_claims(record.owner, user):
+            continue
+        for ensemble in record.revisions:
+            if cause := _objection(volume, ensemble, name, target):
                 raise TransientError(
                     Reason.DEPENDENCY_NOT_READY,
                     f"This waits for the ensemble {user!r} (TritonModel {record.owner}), which it would unload: "

@@ -6,6 +6,7 @@ from triton_operator.api.resource import TritonModel
 from triton_operator.errors import Reason, StallingError
 from triton_operator.pipeline.context import Runtime
 from triton_operator.pipeline.ensembles import members_identity
+from triton_operator.pipeline.plan import spec_digest
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import Failure, Record
 from triton_operator.repository.store import ModelStore
@@ -20,12 +21,6 @@ _VERDICTS = {
     Reason.LOAD_FAILED,
     Reason.LIMIT_EXCEEDED,
 }
-
-
-def spec_digest(resource: TritonModel) -> str:
-    """Without defaults, so that a field added by a later release changes no stored digest."""
-    ignored = {"interval", "suspend", "deletion_policy"}
-    return hash_value(resource.spec.model_dump(mode="json", exclude=ignored, exclude_defaults=True))
 
 
 class FailureMemory:
@@ -57,7 +52,7 @@ class FailureMemory:
                 metadata.uid,
                 metadata.requested_at,
                 metadata.adopts,
-                spec_digest(self._resource),
+                spec_digest(self._resource.spec),
                 self._fingerprint,
                 asdict(self._runtime.limits),
                 self._runtime.setup,

@@ -1,6 +1,10 @@
 """`prepare` in another pod: the files through which the operator and a Job talk, and the Job's side."""
 
+import fcntl
+import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
@@ -10,6 +14,7 @@ from pydantic import TypeAdapter
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import ModelError, Reason, StallingError
 from triton_operator.pipeline.prepare import Prepared, PrepareRequest, prepare
+from triton_operator.release import release
 from triton_operator.repository.files import flush_tree, write_atomically
 from triton_operator.repository.volume import Volume
 from triton_operator.sandbox.confinement import SandboxMode
@@ -28,6 +33,7 @@ _PROGRESS_SECONDS = 1.0
 class Order:
     request: PrepareRequest
     sandbox: SandboxMode
+    release: str
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,29 @@ class Report:
     downloaded_bytes: int = 0
 
 
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Held by a Job while it works, so that a process that knows of no Jobs can tell."""
+    with (folder / ORDER).open("r+b") as order:
+        fcntl.flock(order, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
 def carry_out(folder: Path, credentials: Path, cancel: Cancellation) -> Report:
-    order = TypeAdapter(Order).validate_json((folder / ORDER).read_bytes())
+    with sole_writer(folder):
+        order = json.loads((folder / ORDER).read_bytes())
+        if order["release"] == release():
+            report = _prepare(TypeAdapter(Order).validate_python(order), folder, credentials, cancel)
+        else:
+            message = (
+                f"The Job's image has release {release()} and the operator {order['release']}. Use the same."
+            )
+            report = Report(message=message, stalling=True)
+        write_atomically(folder / REPORT, TypeAdapter(Report).dump_json(report).decode())
+    return report
+
+
+def _prepare(order: Order, folder: Path, credentials: Path, cancel: Cancellation) -> Report:
     request = order.request
     access = TypeAdapter(Access).validate_json(credentials.read_bytes())
     sandbox = Sandbox(order.sandbox, request.limits)
@@ -71,5 +98,4 @@ def carry_out(folder: Path, credentials: Path, cancel: Cancellation) -> Report:
     if report.prepared:
         # The operator's fsync would not reach this node's cache.
         flush_tree(request.store.staging)
-    write_atomically(folder / REPORT, TypeAdapter(Report).dump_json(report).decode())
     return report

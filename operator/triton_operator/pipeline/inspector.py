@@ -19,6 +19,7 @@ from triton_operator.errors import Reason, StallingError
 from triton_operator.inspection.failures import failed
 from triton_operator.inspection.findings import Example, Findings
 from triton_operator.limits import Limits
+from triton_operator.release import release
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.files import FILE_MODE
 from triton_operator.sandbox.runner import Sandbox
@@ -103,7 +104,7 @@ class Inspector:
     def _key(self, examples: Sequence[Example], hints: Sequence[Example], prefer_hints: bool = False) -> str:
         inputs = [[asdict(example) for example in group] for group in (examples, hints)]
         return hash_value(
-            [_release(), self.content_digest, self.format, self.model.name, inputs, prefer_hints]
+            [_runtime(), self.content_digest, self.format, self.model.name, inputs, prefer_hints]
         )
 
     def _recall(self, keys: Sequence[str]) -> tuple[Findings, str] | None:
@@ -140,5 +141,6 @@ def _adapter() -> TypeAdapter[Findings]:
 
 
 @cache
-def _release() -> str:
-    return version("triton-model-operator")
+def _runtime() -> list[object]:
+    """Findings made with another torch, or without the GPU, say little about this one."""
+    return [release(), version("torch"), any(Path("/dev").glob("nvidia*"))]

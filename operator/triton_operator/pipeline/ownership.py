@@ -8,7 +8,7 @@ from triton_operator.api.spec import MAX_MODEL_NAME, MODEL_NAME_PATTERN
 from triton_operator.errors import Reason, StallingError
 from triton_operator.pipeline.compatibility import lenient_parse
 from triton_operator.pipeline.context import Surroundings
-from triton_operator.repository.record import CONFIG, Record, Revision, content_digest
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Record, Revision, content_digest
 from triton_operator.repository.store import ModelStore
 
 
@@ -71,4 +71,4 @@ def recognise(found: Revision, wanted: Revision, store: ModelStore) -> Revision:
     )
     if not (same_files and same_config and found.number == wanted.number):
         raise unowned(store)
-    return replace(found, foreign=tuple(set(found.foreign) - {CONFIG, "__pycache__", *entries}))
+    return replace(found, foreign=tuple(set(found.foreign) - {CONFIG, BYTECODE_CACHE, *entries}))

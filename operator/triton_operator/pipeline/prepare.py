@@ -223,21 +223,3 @@ class _Preparation:
             inspection_key=examined.inspection_key,
         )
         return Prepared(revision, staged)
-
-
-class LocalExecutor:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
-
-    def prepare(
-        self,
-        request: PrepareRequest,
-        access: Access | None,
-        progress: Callable[[int, int], None],
-        waiting: Callable[[str], None],
-        cancel: Cancellation,
-    ) -> Prepared:
-        return prepare(request, access, self._sandbox, progress, cancel)
-
-    def release(self, model: str) -> None:
-        """Nothing outlives `prepare` here."""

@@ -8,12 +8,13 @@ from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.modelconfig import served_versions
 from triton_operator.pipeline.compatibility import lenient_parse, signature_digest
 from triton_operator.pipeline.context import Runtime, Surroundings
-from triton_operator.pipeline.ensembles import members_identity
+from triton_operator.pipeline.ensembles import members_identity, protect_ensembles
 from triton_operator.pipeline.steps import Audience, Change, alone
 from triton_operator.repository import journal
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import MARKER_PARAMETER, Record, Revision, Rollout
 from triton_operator.repository.store import ModelStore
+from triton_operator.repository.survey import compare
 from triton_operator.repository.swap import JournalMismatch
 from triton_operator.serving.loading import Expectation, NotNoticed
 
@@ -36,7 +37,8 @@ class Publisher:
     def audience(self) -> Audience:
         if not self._fleet:
             return Audience.NOBODY
-        return Audience.POLLING if self._fleet.polls() else Audience.EXPLICIT
+        # A polling server's steps also suit an explicit one, but not the other way round.
+        return Audience.EXPLICIT if self._fleet.polls() is False else Audience.POLLING
 
     def expectation(self, revision: Revision) -> Expectation:
         return Expectation(
@@ -48,7 +50,7 @@ class Publisher:
         )
 
     def begin(self, record: Record, change: Change) -> Record:
-        if self.audience() is Audience.POLLING and not self._store.live.exists():
+        if self._fleet and not self._store.live.exists() and self._fleet.polls():
             # Something to exchange with, should the model be withdrawn: see ModelStore.take_down.
             self._store.live.touch()
         self._store.discard(self._store.download)
@@ -79,9 +81,9 @@ class Publisher:
             if second_try := self._second_try(record, rollout):
                 return self.finish(self.begin(record, second_try))
             restored = (
-                f"version {record.current.number} is restored" if record.current else "nothing is served"
+                f"version {record.current.number} is as before" if record.current else "nothing is served"
             )
-            message = f"Version {rollout.target.number} was withdrawn and {restored}. {error}"
+            message = f"The change was withdrawn, and {restored}. {error}"
             self._surroundings.event(ROLLED_BACK, message, warning=True)
             raise
 
@@ -93,6 +95,13 @@ class Publisher:
             self._fleet.forget(self._store.name)
         record = journal.undo(self._store, record)
         self._store.prune_originals(record)
+        # Not cancellable, and not left to a later pass: a suspended or deleted resource has none.
+        if self._fleet and record.current and record.current.number:
+            _, drift = compare(self._store.live, record.current, rehash=False, cancel=Cancellation())
+            if not drift:
+                self._fleet.converge(
+                    replace(self.expectation(record.current), tests=()), Cancellation(), load=True
+                )
         return record
 
     def _verify(self, rollout: Rollout) -> None:
@@ -116,9 +125,15 @@ class Publisher:
         added_version = any(
             swap.name.isdigit() and swap.new.inode for swap in failed.stages[failed.stage].swaps
         )
-        if record.current and added_version and self._store.staged.is_dir():
-            return alone(record.current, failed.target, self.audience())
-        return None
+        if not (record.current and added_version and self._store.staged.is_dir()):
+            return None
+        change = alone(record.current, failed.target, self.audience())
+        try:
+            if change:
+                protect_ensembles(self._runtime.volume, self._surroundings, self._store.name, change.target)
+        except TransientError:
+            return None
+        return change
 
     def _commit(self, record: Record, target: Revision) -> Record:
         previous = record.previous_signature

@@ -51,11 +51,14 @@ def summarise(resource: TritonModel, outcome: Outcome) -> Status:
 
 def suspended(resource: TritonModel) -> Status:
     """The conditions stay as they were, and keep the generation that they were about."""
-    conditions = [condition for condition in resource.status.conditions if condition.type != "Reconciling"]
-    if not resource.status.condition("Ready"):
-        conditions.append(
-            _condition(resource, "Ready", _Verdict(False, "Suspended", "spec.suspend is true."))
-        )
+    previous = resource.status
+    conditions = [condition for condition in previous.conditions if condition.type != "Reconciling"]
+    if not (previous.holds("Ready") or previous.holds("Stalled")):
+        verdict = _Verdict(False, "Suspended", "spec.suspend is true.")
+        conditions = [
+            _condition(resource, "Ready", verdict),
+            *(each for each in conditions if each.type != "Ready"),
+        ]
     return resource.status.model_copy(
         update={
             "observed_generation": resource.metadata.generation,

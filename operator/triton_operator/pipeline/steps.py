@@ -47,7 +47,15 @@ def plan_change(
     }
     arriving = [number for number in sorted(new.versions) if str(number) in changed]
     unsafe = new.versions[new.number].mixes_rows and batching_level(old_config) > batching_level(new_config)
-    if arriving and (unsafe or CONFIG in damaged or not interchangeable(old_config, new_config)):
+    # A version must never be served with labels or weights beside it that were made for another.
+    beside_differs = any(
+        path not in new.shared or new.shared[path].digest != entry.digest
+        for path, entry in old.shared.items()
+        if path in new.shared or path.partition("/")[0] not in old.foreign
+    )
+    if arriving and (
+        unsafe or beside_differs or CONFIG in damaged or not interchangeable(old_config, new_config)
+    ):
         return replace_whole(old, new, audience)
 
     lower = [number for number in sorted(old.versions) if number < new.number and number not in new.versions]
@@ -139,6 +147,7 @@ class _Steps:
         replaces = previous and content_digest(previous.files) != content_digest(
             self._target.versions[number].files
         )
+        loaded = served_versions(lenient_parse(self._config), self.on_disk)
         self.on_disk = (self.on_disk | {number}) - set(withdraw)
         step = Step(put=(str(number),), withdraw=tuple(map(str, withdraw)))
         if self._audience is Audience.NOBODY:
@@ -148,7 +157,13 @@ class _Steps:
             text = _serving_only(self._old.config, sorted({number, max(self.on_disk)}))
             self._add(step, text, _marker(self._target, len(self.steps)))
         else:
-            self._add(step, self._old_config_with_new_policy(), self.marker)
+            text = self._old_config_with_new_policy()
+            served = served_versions(lenient_parse(text), self.on_disk)
+            # A wider policy would load idle versions together with the unproven one.
+            safe = served & {number, *loaded}
+            self._add(
+                step, text if safe in (served, set()) else _serving_only(text, sorted(safe)), self.marker
+            )
 
     def add_config(self, shared: list[str], withdraw: list[int], stale: list[str]) -> None:
         if self.steps and not (shared or withdraw or stale) and self._config == self._target.config:

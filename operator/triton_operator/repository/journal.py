@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from triton_operator.repository import files
-from triton_operator.repository.record import CONFIG, Placed, Record, Revision, Rollout, Stage, Swap
+from triton_operator.repository.record import CONFIG, Placed, Record, Revision, Rollout, Stage, Swap, encode
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.swap import JournalMismatch, inode_of, install
 
 WHOLE = ""
+# Room for one more record, so that a rollout can be undone on a volume that has filled up since.
+_RESERVE = "reserve"
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[S
     files.flush(outgoing)
     files.flush(store.staging)
     _keep_originals(store)
-    return store.write(replace(record, rollout=Rollout(target, tuple(stages)), failure=None))
+    record = replace(record, rollout=Rollout(target, tuple(stages)), failure=None)
+    (store.staging / _RESERVE).write_bytes(bytes(len(encode(record))))
+    return store.write(record)
 
 
 def _keep_originals(store: ModelStore) -> None:
@@ -85,17 +89,19 @@ def apply(store: ModelStore, rollout: Rollout) -> None:
     swaps = rollout.stages[rollout.stage].swaps
     for swap in reversed(swaps) if rollout.undoing else swaps:
         arriving, leaving = (swap.old, swap.new) if rollout.undoing else (swap.new, swap.old)
-        install(store.live / swap.name, arriving, leaving, store.state)
+        try:
+            install(store.live / swap.name, arriving, leaving, store.state)
+        except JournalMismatch:
+            if not rollout.undoing:
+                raise
 
 
 def undo(store: ModelStore, record: Record) -> Record:
-    """Puts the old files back, and the new ones in staging. Without them, the next pass repairs."""
+    """Puts the old files back, and the new ones in staging. What is gone, the next pass repairs."""
     assert record.rollout
+    (store.staging / _RESERVE).unlink(missing_ok=True)
     for stage in range(record.rollout.stage, -1, -1):
         rollout = replace(record.rollout, stage=stage, undoing=True)
         store.write(replace(record, rollout=rollout))
-        try:
-            apply(store, rollout)
-        except JournalMismatch:
-            break
+        apply(store, rollout)
     return store.write(replace(record, rollout=None))

@@ -1,6 +1,7 @@
 """What the volume remembers about one model. This is a stored format: later releases must read it."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -12,6 +13,8 @@ from triton_operator.repository.digest import FileEntry, hash_value
 
 FORMAT_VERSION = 1
 CONFIG = "config.pbtxt"
+BYTECODE_CACHE = "__pycache__"
+VERSION_FOLDER = re.compile(r"0|[1-9][0-9]*")
 MARKER_PARAMETER = "TRITON_OPERATOR_REVISION"
 
 Files = dict[str, FileEntry]
@@ -92,12 +95,12 @@ class Revision:
 
     def own_entries(self) -> set[str]:
         """The top-level entries that may be deleted, because the source can supply them again."""
-        return {CONFIG, "__pycache__", *self.entries()} - set(self.foreign)
+        return {CONFIG, BYTECODE_CACHE, *self.entries()} - set(self.foreign)
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A file or folder that takes turns at a live path. Its inode shows where a crash left it."""
+    """A file or folder that takes turns at a live path. No inode means nothing at that path."""
 
     inode: int | None
     home: str

@@ -29,6 +29,7 @@ class ModelStore:
         self.state = volume / STATE_FOLDER
         self.staging = self.state / "staging" / name
         self.download = self.staging / "download"
+        self.job = self.staging / "job"
         self.staged = self.staging / "model"
         self.staged_originals = self.staging / "originals"
         # Source files that are not served as they came, by digest: a revert then needs no download.
@@ -48,7 +49,7 @@ class ModelStore:
     def read(self) -> Record | None:
         try:
             return decode(self._record.read_bytes(), self.name)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
 
     def write(self, record: Record) -> Record:

@@ -8,9 +8,17 @@ from pathlib import Path
 from triton_operator.api.spec import Format
 from triton_operator.cancellation import Cancellation
 from triton_operator.repository.digest import FileEntry, hash_file
-from triton_operator.repository.record import CONFIG, Files, Revision, Version, content_digest, with_marker
+from triton_operator.repository.record import (
+    BYTECODE_CACHE,
+    CONFIG,
+    VERSION_FOLDER,
+    Files,
+    Revision,
+    Version,
+    content_digest,
+    with_marker,
+)
 
-_VERSION = re.compile(r"0|[1-9][0-9]*")
 _MARKER = re.compile(re.escape(with_marker("", "@")).replace("@", "([0-9a-f]+)") + r"\Z")
 
 
@@ -91,7 +99,7 @@ def outline(live: Path) -> Revision:
         versions={
             int(name): Version("", {})
             for name in names
-            if _VERSION.fullmatch(name) and (live / name).is_dir()
+            if VERSION_FOLDER.fullmatch(name) and (live / name).is_dir()
         },
         foreign=tuple(names),
     )
@@ -104,12 +112,12 @@ def survey(live: Path, cancel: Cancellation) -> Revision:
     shared: Files = {}
     for path in live.rglob("*"):
         relative = path.relative_to(live)
-        if "__pycache__" in relative.parts or str(relative) == CONFIG or not path.is_file():
+        if BYTECODE_CACHE in relative.parts or str(relative) == CONFIG or not path.is_file():
             continue
         status = path.stat()
         entry = FileEntry(status.st_size, hash_file(path, cancel), mtime_ns=status.st_mtime_ns)
         top, _, below = str(relative).partition("/")
-        if below and _VERSION.fullmatch(top):
+        if below and VERSION_FOLDER.fullmatch(top):
             versions[int(top)][below] = entry
         else:
             shared[str(relative)] = entry

@@ -9,7 +9,7 @@ from triton_operator.repository.record import Placed
 
 
 class JournalMismatch(Exception):
-    """The files are not the ones that the journal was written for: restored from a copy, or moved by hand."""
+    """Something that the journal needs was removed by hand."""
 
 
 def inode_of(path: Path) -> int | None:
@@ -20,21 +20,34 @@ def inode_of(path: Path) -> int | None:
 
 
 def install(live: Path, arriving: Placed, leaving: Placed, state: Path) -> None:
-    """Makes `arriving` live and sends `leaving` home, from wherever an earlier attempt stopped."""
+    """Makes `arriving` live and sends `leaving` home, from wherever an earlier attempt stopped.
+
+    An entry that is not at its home is live. That holds on a restored copy too, whose inodes are new.
+    """
     source, aside = state / arriving.home, state / leaving.home
-    if leaving.inode is not None:
-        aside.parent.mkdir(parents=True, exist_ok=True)
-    # A crash straight after an exchange leaves an entry at the other's home.
-    for entry, home, other in ((arriving, source, aside), (leaving, aside, source)):
-        if entry.inode is not None and inode_of(other) == entry.inode:
+    present = inode_of(live)
+    # Only inodes reveal a crash straight after an exchange, which leaves an entry at the other's home.
+    for inside, outside, home, other in (
+        (arriving, leaving, aside, source),
+        (leaving, arriving, source, aside),
+    ):
+        if present and outside.inode and (present, inode_of(other)) == (inside.inode, outside.inode):
             os.rename(other, home)
 
-    present = inode_of(live)
-    if present == arriving.inode:
+    if arriving.inode is None:
+        if present is None or leaving.inode is None or os.path.lexists(aside):
+            return
+    elif not os.path.lexists(source):
+        if present is None or (present == leaving.inode and not os.path.lexists(aside)):
+            raise JournalMismatch(live)
         return
-    if present not in (None, leaving.inode) or (arriving.inode and inode_of(source) != arriving.inode):
+    elif not live.parent.is_dir():
         raise JournalMismatch(live)
+    elif present == arriving.inode == inode_of(source):  # the second name that _link gave it
+        return
 
+    if present is not None:
+        aside.parent.mkdir(parents=True, exist_ok=True)
     if arriving.inode is None:
         os.rename(live, aside)
     else:

@@ -131,18 +131,14 @@ class Volume:
         for path in (self.state / "records").glob("[!.]*.json"):
             store = self.store(path.stem)
             try:
-                record = store.read()
-            except StallingError as error:
-                logger.warning("%s", error)
-                continue
-            if record is None:
-                continue
-            self._index(store.name, record)
-            findings |= {revision.inspection_key for revision in record.revisions}
-            if record.rollout:
-                # Not left to the model's pass, which may never come: a folder can be absent between two renames.
-                with suppress(JournalMismatch):
-                    journal.apply(store, record.rollout)
+                if record := store.read():
+                    self._index(store.name, record)
+                    findings |= {revision.inspection_key for revision in record.revisions}
+                    # Not left to the model's pass, which may never come: a folder is absent between two renames.
+                    if record.rollout:
+                        journal.apply(store, record.rollout)
+            except (StallingError, JournalMismatch, OSError) as error:
+                logger.warning("The model %s is left to its own pass: %s", store.name, error)
         for path in (self.state / "inspections").iterdir():
             if path.stem not in findings and time.time() - path.stat().st_mtime > _UNUSED_FINDINGS_SECONDS:
                 path.unlink()

@@ -10,7 +10,7 @@ from triton_operator.errors import ModelError, Reason, StallingError, TransientE
 from triton_operator.serving import loading
 from triton_operator.serving.inference import run_tests
 from triton_operator.serving.loading import Expectation
-from triton_operator.serving.replica import Refused, Replica, Unreachable
+from triton_operator.serving.replica import Busy, Refused, Replica, Unreachable
 
 _UNLOAD_SECONDS = 30.0
 _NO_REPLICAS = "No Triton replica is running"
@@ -46,8 +46,11 @@ class Fleet:
                 modes[replica] = replica.takes_commands()
         return modes
 
-    def polls(self) -> bool:
-        return not all(self._modes().values())
+    def polls(self) -> bool | None:
+        """Whether any replica polled when it was last reached. None if none ever was."""
+        self._modes()
+        known = [replica.commanded for replica in self.replicas if replica.commanded is not None]
+        return not all(known) if known else None
 
     def roll_out(self, wanted: Expectation, cancel: Cancellation) -> None:
         """Proves a change on one replica, then loads it on the others. Unreachable ones catch up later."""
@@ -67,9 +70,13 @@ class Fleet:
             raise _pending(error) from None
         del self._canaries[wanted.model]
         for replica in modes:
-            if replica is not canary:
-                with suppress(Unreachable):
+            try:
+                if replica is not canary:
                     self._bring(replica, wanted, cancel)
+            except Busy as error:
+                raise _pending(error) from None
+            except Unreachable:
+                continue
 
     def converge(self, wanted: Expectation, cancel: Cancellation, *, load: bool) -> Census:
         """Counts the replicas that serve a verified revision, after loading it where `load` allows."""
@@ -93,13 +100,10 @@ class Fleet:
     def _bring(self, replica: Replica, wanted: Expectation, cancel: Cancellation) -> None:
         cancel.check()
         replica.confirmed.pop(wanted.model, None)
-        if not replica.takes_commands():
-            loading.watch(replica, wanted, self._load_timeout, cancel)
-        elif loading.is_loading(replica, wanted.model):
-            # A second call would only block another of its threads.
-            raise Unreachable(f"Triton at {replica.url} is still loading {wanted.model!r}")
-        else:
+        if replica.takes_commands():
             loading.command(replica, wanted, self._load_timeout)
+        else:
+            loading.watch(replica, wanted, self._load_timeout, cancel)
         run_tests(replica, wanted.model, wanted.version, wanted.tests)
         replica.confirmed[wanted.model] = wanted.identity
 
@@ -111,7 +115,11 @@ class Fleet:
 
     def await_idle(self, model: str) -> None:
         """Taking away a Python version that is loading hangs the server."""
-        self._await(lambda replica: not loading.is_loading(replica, model))
+        for replica in self._await(lambda replica: not loading.is_loading(replica, model)):
+            raise _pending(
+                f"Triton at {replica.url} is still loading {model!r}, which cannot be taken away meanwhile. "
+                "If the load hangs, restart that server"
+            )
 
     def unload(self, model: str) -> None:
         """Unloads where commands are taken. The call returns at once, while the files are still in use."""
@@ -132,17 +140,23 @@ class Fleet:
 
         self._await(unloaded)
 
-    def _await(self, done: Callable[[Replica], bool]) -> None:
-        """Bounded: a server that is gone or stuck must not hold up a withdrawal for ever."""
+    def _await(self, done: Callable[[Replica], bool]) -> list[Replica]:
+        """Waits a while for all to be done at once, and returns the reachable ones that never were.
+
+        Polling servers retry a failed load in turns, so they may never be idle together.
+        """
         deadline = time.monotonic() + min(_UNLOAD_SECONDS, self._load_timeout)
-        replicas = list(self.replicas)
-        while time.monotonic() < deadline:
+        never_done = dict.fromkeys(self.replicas, True)
+        while True:
             waiting = False
-            for replica in replicas.copy():
+            for replica in list(never_done):
                 try:
-                    waiting |= not done(replica)
+                    if done(replica):
+                        never_done[replica] = False
+                    else:
+                        waiting = True
                 except Unreachable:
-                    replicas.remove(replica)
-            if not waiting:
-                return
+                    del never_done[replica]
+            if not waiting or time.monotonic() > deadline:
+                return [replica for replica, never in never_done.items() if never]
             time.sleep(loading.POLL_SECONDS)

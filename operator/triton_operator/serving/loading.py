@@ -1,17 +1,20 @@
 """Brings one server to what is on the volume: by command in explicit mode, by watching in poll mode."""
 
+import re
 import time
 from dataclasses import dataclass
 
 from triton_operator.api.tensors import ModelTest
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
-from triton_operator.serving.replica import Refused, Replica, Unreachable
+from triton_operator.serving.replica import Busy, Refused, Replica
 
 POLL_SECONDS = 0.1
 # Twice Triton's default --repository-poll-secs.
 _NOTICE_SECONDS = 30.0
 _FLAGS = "Start Triton with --model-control-mode=explicit (or poll), and give it the operator's repository."
+_TRAILING = ".; \n"
+_DROP_OLDER = " Only an older version fails: set retainVersions to 1 to drop it."
 
 
 class NotNoticed(StallingError):
@@ -47,13 +50,24 @@ def is_loading(replica: Replica, model: str) -> bool:
 
 
 def command(replica: Replica, wanted: Expectation, timeout: float) -> None:
+    states = replica.versions(wanted.model)
+    if any(state.state == "LOADING" for state in states.values()):
+        # A second call would only block another of its threads.
+        raise Busy(f"Triton at {replica.url} is still loading {wanted.model!r}")
+    # A load that takes longer to fail than the call may last would otherwise be repeated for ever.
+    last = states.get(wanted.version)
+    if replica.unanswered.pop(wanted.model, None) == wanted.identity and last and last.failed:
+        raise _failed(replica, wanted, last.reason)
     try:
         replica.load(wanted.model, timeout)
     except Refused as error:
         raise _failed(replica, wanted, str(error)) from None
+    except Busy:
+        replica.unanswered[wanted.model] = wanted.identity
+        raise
     if not serves(replica, wanted):
         # NFS caches attributes, so a server can answer 200 without having seen the change.
-        raise Unreachable(f"Triton at {replica.url} does not see version {wanted.version} on the volume yet")
+        raise Busy(f"Triton at {replica.url} does not see version {wanted.version} on the volume yet")
 
 
 def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancellation) -> None:
@@ -68,7 +82,7 @@ def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancell
         for number in wanted.versions:
             state = states.get(number)
             if state and state.state == "LOADING":
-                noticed = True
+                noticed = replica.seen_polling = True
             elif state and state.failed and (noticed or overdue or state != stale.get(number)):
                 raise _failed(replica, wanted, state.reason)
         reloading = wanted.marker and wanted.version in states and states[wanted.version].state == "READY"
@@ -80,8 +94,12 @@ def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancell
                 "unless it runs with --model-control-mode=explicit",
             )
         if noticed and waited > timeout:
-            raise Unreachable(f"Triton at {replica.url} is still loading version {wanted.version}")
+            raise Busy(f"Triton at {replica.url} is still loading version {wanted.version}")
         if overdue and not noticed and not reloading:
+            if replica.seen_polling or any(
+                each.state == "LOADING" for others in replica.index().values() for each in others.values()
+            ):
+                raise Busy(f"Triton at {replica.url} has not polled version {wanted.version} yet")
             raise NotNoticed(
                 Reason.LOAD_FAILED,
                 f"Triton at {replica.url} has not picked up version {wanted.version} of {wanted.model!r}. {_FLAGS}",
@@ -90,7 +108,10 @@ def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancell
 
 
 def _failed(replica: Replica, wanted: Expectation, cause: str) -> StallingError:
+    blamed = {int(number) for number in re.findall(r"version (\d+) is at ", cause)}
+    advice = _DROP_OLDER if blamed and wanted.version not in blamed else ""
     return StallingError(
         Reason.LOAD_FAILED,
-        f"Triton at {replica.url} could not load version {wanted.version} of {wanted.model!r}: {cause.rstrip('.; ')}.",
+        f"Triton at {replica.url} could not load version {wanted.version} of {wanted.model!r}: "
+        f"{cause.rstrip(_TRAILING)}.{advice}",
     )

@@ -24,6 +24,10 @@ class Unreachable(Exception):
     """No answer, which says nothing about the model."""
 
 
+class Busy(Unreachable):
+    """The server is there, but has not come to a verdict on the change yet."""
+
+
 class Refused(Exception):
     """Triton's own error."""
 
@@ -43,6 +47,11 @@ class Replica:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.confirmed: dict[str, str] = {}
         """By model, the identity of what this server was last seen to load."""
+        self.unanswered: dict[str, str] = {}
+        """By model, the identity of a load that was still running when its call timed out."""
+        self.commanded: bool | None = None
+        """Whether it took commands when it was last reached."""
+        self.seen_polling = False
         self._pool = urllib3.PoolManager(maxsize=32)
         self._silent_until = 0.0
         self._loads = threading.Semaphore(_CONCURRENT_LOADS)
@@ -72,7 +81,7 @@ class Replica:
                 retries=False if timeout else _QUICK_RETRIES,
             )
         except urllib3.exceptions.ReadTimeoutError:
-            raise Unreachable(f"Triton at {self.url} gave no answer in {timeout:g}s") from None
+            raise Busy(f"Triton at {self.url} gave no answer in {timeout:g}s") from None
         except urllib3.exceptions.HTTPError:
             if timeout is None and time.monotonic() - started >= _QUICK_TIMEOUT:
                 # Spares every other call of a pass the same wait.
@@ -99,10 +108,12 @@ class Replica:
         try:
             self.request("POST", f"repository/models/{_NO_SUCH_MODEL}/unload")
         except Refused as error:
-            if "polling" in str(error):
-                return False
-            raise Unreachable(f"Triton at {self.url} refuses its model repository API: {error}") from None
-        return True
+            if "polling" not in str(error):
+                raise Unreachable(f"Triton at {self.url} refuses its model repository API: {error}") from None
+            self.commanded = False
+        else:
+            self.commanded = True
+        return self.commanded
 
     def load(self, model: str, timeout: float) -> None:
         with self._loads:
