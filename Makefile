@@ -14,7 +14,7 @@ demo: $(VENV) ## Serve a model on a local stack. KEEP=1 leaves the stack up.
 
 test: $(VENV) ## Run the tests. ARGS goes to pytest.
 	$(BIN)/python -m dev.tools
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check
