@@ -14,7 +14,7 @@ from triton_operator.pipeline.compatibility import lenient_parse
 from triton_operator.pipeline.numbering import number_versions
 from triton_operator.pipeline.prepare import Prepared, PrepareRequest
 from triton_operator.repository.digest import hash_file
-from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Files, Revision, content_digest
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Files, Revision
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -34,13 +34,8 @@ def audit(request: PrepareRequest, prepared: Prepared, cancel: Cancellation) -> 
         folders = {entry.name for entry in store.staged.iterdir() if entry.is_dir()}
         if not set(map(str, revision.versions)) <= folders <= set(entries):
             raise _reject("its folders are not the ones that it lists")
-    else:
-        live = request.published.entries() if request.published and not request.damaged else {}
-        if any(
-            name not in live or content_digest(live[name]) != content_digest(entries[name])
-            for name in entries
-        ):
-            raise _reject("it staged nothing, though the model differs from the published one")
+    elif not request.published or request.damaged or request.published.lacks(revision):
+        raise _reject("it staged nothing, though the model differs from the published one")
     if os.path.lexists(store.staged_originals):
         originals = {
             entry.digest: entry for origin in revision.origins.values() for entry in origin.files.values()

@@ -8,7 +8,7 @@ from triton_operator.api.spec import MAX_MODEL_NAME, MODEL_NAME_PATTERN
 from triton_operator.errors import Reason, StallingError
 from triton_operator.pipeline.compatibility import lenient_parse
 from triton_operator.pipeline.context import Surroundings
-from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Record, Revision, content_digest
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Record, Revision
 from triton_operator.repository.store import ModelStore
 
 
@@ -60,15 +60,10 @@ def unowned(store: ModelStore) -> StallingError:
 
 def recognise(found: Revision, wanted: Revision, store: ModelStore) -> Revision:
     """Claims a directory that holds just what would be published: its record was lost, or it was retained."""
-    present, entries = found.entries(), wanted.entries()
-    same_files = all(
-        name in present and content_digest(present[name]) == content_digest(files)
-        for name, files in entries.items()
-    )
     config = lenient_parse(wanted.config)
     same_config = found.config == wanted.config or (
         config.ByteSize() and config == lenient_parse(found.config)
     )
-    if not (same_files and same_config and found.number == wanted.number):
+    if found.lacks(wanted) or not same_config or found.number != wanted.number:
         raise unowned(store)
-    return replace(found, foreign=tuple(set(found.foreign) - {CONFIG, BYTECODE_CACHE, *entries}))
+    return replace(found, foreign=tuple(set(found.foreign) - {CONFIG, BYTECODE_CACHE, *wanted.entries()}))

@@ -147,11 +147,7 @@ class _Preparation:
         published = self._request.published
         if published is None or self._request.damaged:
             return False
-        live = published.entries()
-        return draft.shared.keys() == published.shared.keys() and all(
-            name in live and content_digest(live[name]) == content_digest(entries)
-            for name, entries in draft.entries().items()
-        )
+        return draft.shared.keys() == published.shared.keys() and not published.lacks(draft)
 
     def _examine(self, model_dir: Path, draft: Revision, older: int | None = None) -> Examined:
         request, bundled = self._request, self._layout.config

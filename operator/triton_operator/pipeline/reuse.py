@@ -13,19 +13,12 @@ class LocalCopies:
     def __init__(self, store: ModelStore, published: Revision | None, damaged: frozenset[str]) -> None:
         self._store = store
         self._origins = published.origins if published else {}
-        self._live = {
-            entry.digest: store.live / path
-            for name, files in (published.entries() if published else {}).items()
-            if name not in damaged
-            for path, entry in files.items()
-        }
+        self._live: dict[str, Path] = {}
         # What is intact in a damaged folder is worth a try: a copy is always verified.
-        self._doubtful = {
-            entry.digest: store.live / path
-            for name, files in (published.entries() if published else {}).items()
-            if name in damaged
-            for path, entry in files.items()
-        }
+        self._doubtful: dict[str, Path] = {}
+        for name, files in (published.entries() if published else {}).items():
+            paths = self._doubtful if name in damaged else self._live
+            paths.update((entry.digest, store.live / path) for path, entry in files.items())
 
     def _path(self, digest: str) -> Path:
         return self._live.get(digest) or self._doubtful.get(digest) or self._store.originals / digest

@@ -40,11 +40,7 @@ def plan_change(
         return replace_whole(old, new, audience)
     old_config, new_config = lenient_parse(old.config), lenient_parse(new.config)
     before, after = old.entries(), new.entries()
-    changed = {
-        name
-        for name, files in after.items()
-        if name in damaged or name not in before or content_digest(files) != content_digest(before[name])
-    }
+    changed = old.lacks(new) | (after.keys() & damaged)
     arriving = [number for number in sorted(new.versions) if str(number) in changed]
     unsafe = new.versions[new.number].mixes_rows and batching_level(old_config) > batching_level(new_config)
     # A version must never be served with labels or weights beside it that were made for another.

@@ -93,6 +93,15 @@ class Revision:
             entries.setdefault(path.partition("/")[0], {})[path] = entry
         return entries
 
+    def lacks(self, wanted: "Revision") -> set[str]:
+        """The top-level entries of `wanted` that are absent here, or have other content."""
+        present = self.entries()
+        return {
+            name
+            for name, files in wanted.entries().items()
+            if name not in present or content_digest(files) != content_digest(present[name])
+        }
+
     def own_entries(self) -> set[str]:
         """The top-level entries that may be deleted, because the source can supply them again."""
         return {CONFIG, BYTECODE_CACHE, *self.entries()} - set(self.foreign)
