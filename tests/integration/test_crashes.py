@@ -16,6 +16,7 @@ from dev.samples import offset, python_scaler
 from tests.support.crashes import crashing_at, like_nfs
 from tests.support.models import contents, leftovers, reason
 from triton_operator.modelconfig import parse
+from triton_operator.serving import fleet
 from triton_operator.serving.replica import Replica
 
 FILESYSTEMS = pytest.mark.parametrize("filesystem", [nullcontext, like_nfs], ids=["exchange", "nfs"])
@@ -49,7 +50,7 @@ def entries(model):
     return {entry.name: contents(entry) if entry.is_dir() else entry.read_text() for entry in found}
 
 
-def each_crash(pipeline, act, filesystem):
+def each_crash(pipeline, act, filesystem, lead_up=lambda: None):
     """Runs `act` from the same start once for each step, and yields after it crashed there."""
     start = shutil.copytree(pipeline.root, pipeline.root.with_name("start"))
     resources = dict(pipeline.resources)
@@ -62,6 +63,7 @@ def each_crash(pipeline, act, filesystem):
 
     for step in itertools.count():
         reset()
+        lead_up()
         with filesystem(), crashing_at(step) as attempts:
             act()
         if len(attempts) <= step:
@@ -175,6 +177,33 @@ def test_a_crash_during_a_withdrawal_ends_with_the_old_version_served(
         assert Replica(triton.url).ready_versions("m") == ({1} if old else set()), step
         if old:
             assert triton.infer("m", {"INPUT": np.ones(1, np.float32)})["OUTPUT"][0] == 2
+
+
+@FILESYSTEMS
+@pytest.mark.parametrize("kind", ["new version", "signature"])
+def test_a_crash_while_a_polling_server_is_fenced_off_ends_with_the_old_config(
+    pipeline, start_triton, tmp_path, monkeypatch, kind, filesystem
+):
+    """The server polls another folder, so that the change stays unverified however long each step takes."""
+    monkeypatch.setattr(fleet, "_SCAN_SECONDS", 0)
+    model, good = pipeline.repository / "m", pipeline.upload("v1", python_scaler(1))
+    pipeline.publish("m", good)
+    old = contents(model)
+    pipeline.load_timeout = 0
+    pipeline.serve_with(start_triton(tmp_path / "elsewhere", "poll"))
+    update = python_scaler(2, input_name="y" if kind == "signature" else "x")
+    uri = pipeline.upload("v2", update)
+
+    def leave_unverified():
+        pipeline.apply("m", uri, allowBreakingChanges=True)
+        assert contents(model) != old
+
+    fenced = 0
+    for step in each_crash(pipeline, lambda: pipeline.apply("m", good), filesystem, leave_unverified):
+        fenced += "specific" in entries(model).get("config.pbtxt", "")
+        recover(pipeline, filesystem, lambda: pipeline.apply("m", good))
+        assert contents(model) == old, step
+    assert fenced
 
 
 @FILESYSTEMS

@@ -1,10 +1,8 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from dev.backends import custom
-from dev.process import answers, free_port, wait_until
+from dev.process import answers, wait_until
 from dev.samples import FAIL_ON_LOAD, ask, expecting, offset, python_scaler
 from tests.support.models import contents, leftovers, message, reason, versions_on_disk
 from triton_operator.errors import TransientError
@@ -174,33 +172,6 @@ def test_deletion_unloads_before_removing_and_does_not_wait_for_a_dead_server(pi
     pipeline.delete("m")
     assert witness.read_text() == "True"
     assert not (pipeline.repository / "m").exists()
-
-
-def test_in_poll_mode_a_removed_model_leaves_a_placeholder_that_can_be_published_over(pipeline, start_triton):
-    server = start_triton(pipeline.repository, "poll")
-    pipeline.serve_with(server)
-    assert reason(pipeline.apply("m", source(pipeline, 1, on_load=FAIL_ON_LOAD))) == "LoadFailed"
-    assert (pipeline.repository / "m").read_bytes() == b""
-    pipeline.publish("m", source(pipeline, 2))
-    pipeline.delete("m")
-    assert (pipeline.repository / "m").read_bytes() == b""
-    assert not served(server)
-
-
-def test_a_replacement_planned_while_a_polling_server_was_unreachable_is_still_verified(
-    pipeline, start_triton
-):
-    server = start_triton(pipeline.repository, "poll")
-    pipeline.serve_with(server)
-    pipeline.publish("m", source(pipeline, 1), version=1)
-    intact = contents(pipeline.repository)
-
-    pipeline.serve_with(SimpleNamespace(url=f"http://127.0.0.1:{free_port()}"))
-    assert reason(pipeline.apply("m", source(pipeline, 2, on_load=FAIL_ON_LOAD), version=1)) == "LoadPending"
-    pipeline.load_timeout = 2
-    pipeline.serve_with(server)
-    assert reason(pipeline.again("m")) == "LoadFailed"
-    assert (contents(pipeline.repository), ask(server, "m")) == (intact, 1)
 
 
 def test_nothing_is_retired_or_removed_while_a_replica_is_still_loading(pipeline, servers, tmp_path):

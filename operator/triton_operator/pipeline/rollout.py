@@ -1,6 +1,7 @@
 """Takes a planned change live, stage by stage, and takes it back if Triton refuses it."""
 
 from dataclasses import replace
+from functools import partial
 
 from triton_operator.api.tensors import ModelTest
 from triton_operator.cancellation import Cancellation
@@ -9,6 +10,7 @@ from triton_operator.modelconfig import served_versions
 from triton_operator.pipeline.compatibility import lenient_parse, signature_digest
 from triton_operator.pipeline.context import Runtime, Surroundings
 from triton_operator.pipeline.ensembles import members_identity, protect_ensembles
+from triton_operator.pipeline.removal import taking_away
 from triton_operator.pipeline.steps import Audience, Change, alone
 from triton_operator.repository import journal
 from triton_operator.repository.digest import hash_value
@@ -93,7 +95,7 @@ class Publisher:
             if record.current is None:
                 self._fleet.unload(self._store.name)
             self._fleet.forget(self._store.name)
-        record = journal.undo(self._store, record)
+        record = journal.undo(self._store, record, partial(taking_away, self._store, self._fleet))
         self._store.prune_originals(record)
         # Not cancellable, and not left to a later pass: a suspended or deleted resource has none.
         if self._fleet and record.current and record.current.number:

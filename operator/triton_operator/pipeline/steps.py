@@ -110,7 +110,7 @@ def replace_whole(old: Revision | None, new: Revision, audience: Audience) -> Ch
     served = sorted(served_versions(lenient_parse(new.config), new.versions), reverse=True)
     steps: list[Step] = []
     for count in range(len(served) if audience is Audience.NOBODY else 1, len(served) + 1):
-        text = new.config if count == len(served) else _serving_only(new.config, served[:count])
+        text = new.config if count == len(served) else serving_only(new.config, served[:count])
         put = () if steps else (WHOLE,)
         steps.append(Step(put, config=with_marker(text, marker), serves=tuple(served[:count]), marker=marker))
     return Change(replace(new, marker=marker, foreign=()), tuple(steps))
@@ -150,7 +150,7 @@ class _Steps:
             self._add(step, self._config, self.marker)
         elif self._audience is Audience.POLLING and replaces:
             # The marker reloads every served version, so the others sit this step out.
-            text = _serving_only(self._old.config, sorted({number, max(self.on_disk)}))
+            text = serving_only(self._old.config, sorted({number, max(self.on_disk)}))
             self._add(step, text, _marker(self._target, len(self.steps)))
         else:
             text = self._old_config_with_new_policy()
@@ -158,7 +158,7 @@ class _Steps:
             # A wider policy would load idle versions together with the unproven one.
             safe = served & {number, *loaded}
             self._add(
-                step, text if safe in (served, set()) else _serving_only(text, sorted(safe)), self.marker
+                step, text if safe in (served, set()) else serving_only(text, sorted(safe)), self.marker
             )
 
     def add_config(self, shared: list[str], withdraw: list[int], stale: list[str]) -> None:
@@ -196,8 +196,9 @@ class _Steps:
         return self._target.config if config == wanted else _edited(self._old.config, config)
 
 
-def _serving_only(text: str, numbers: list[int]) -> str:
+def serving_only(text: str, numbers: list[int]) -> str:
     config = without_policy(lenient_parse(text))
+    config.version_policy.specific.SetInParent()
     config.version_policy.specific.versions.extend(numbers)
     return _edited(text, config)
 

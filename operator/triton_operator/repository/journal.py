@@ -1,7 +1,8 @@
 """Carries a model's directory through a rollout's stages, writing the record before each."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from triton_operator.repository import files
@@ -12,6 +13,9 @@ from triton_operator.repository.swap import JournalMismatch, inode_of, install
 WHOLE = ""
 # Room for one more record, so that a rollout can be undone on a volume that has filled up since.
 _RESERVE = "reserve"
+
+Guard = Callable[[str], AbstractContextManager[object]]
+"""Surrounds the renames that take away a version folder, or WHOLE, during an undo."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[S
     ours = record.current.own_entries() if record.current else set()
     shelf = store.new_shelf()
     inodes: dict[str, int | None] = {}
-    outgoing = store.staging / "outgoing"
+    outgoing = store.outgoing
     store.discard(outgoing)
     outgoing.mkdir(parents=True)
 
@@ -84,24 +88,26 @@ def _keep_originals(store: ModelStore) -> None:
             os.rename(path, store.originals / path.name)
 
 
-def apply(store: ModelStore, rollout: Rollout) -> None:
+def apply(store: ModelStore, rollout: Rollout, guard: Guard = nullcontext) -> None:
     """Finishes the renames of the current stage, in the journal's direction."""
     swaps = rollout.stages[rollout.stage].swaps
     for swap in reversed(swaps) if rollout.undoing else swaps:
         arriving, leaving = (swap.old, swap.new) if rollout.undoing else (swap.new, swap.old)
+        takes_away = swap.name == WHOLE or (swap.name.isdigit() and arriving.inode is None)
         try:
-            install(store.live / swap.name, arriving, leaving, store.state)
+            with guard(swap.name) if takes_away else nullcontext():
+                install(store.live / swap.name, arriving, leaving, store.state)
         except JournalMismatch:
             if not rollout.undoing:
                 raise
 
 
-def undo(store: ModelStore, record: Record) -> Record:
+def undo(store: ModelStore, record: Record, guard: Guard) -> Record:
     """Puts the old files back, and the new ones in staging. What is gone, the next pass repairs."""
     assert record.rollout
     (store.staging / _RESERVE).unlink(missing_ok=True)
     for stage in range(record.rollout.stage, -1, -1):
         rollout = replace(record.rollout, stage=stage, undoing=True)
         store.write(replace(record, rollout=rollout))
-        apply(store, rollout)
+        apply(store, rollout, guard)
     return store.write(replace(record, rollout=None))

@@ -31,6 +31,7 @@ class ModelStore:
         self.download = self.staging / "download"
         self.job = self.staging / "job"
         self.staged = self.staging / "model"
+        self.outgoing = self.staging / "outgoing"
         self.staged_originals = self.staging / "originals"
         # Source files that are not served as they came, by digest: a revert then needs no download.
         self.originals = self.state / "originals" / name

@@ -43,7 +43,7 @@ def install(live: Path, arriving: Placed, leaving: Placed, state: Path) -> None:
         return
     elif not live.parent.is_dir():
         raise JournalMismatch(live)
-    elif present == arriving.inode == inode_of(source):  # the second name that _link gave it
+    elif present == arriving.inode == inode_of(source):  # the second name that link_aside gave it
         return
 
     if present is not None:
@@ -63,19 +63,20 @@ def _replace(live: Path, source: Path, aside: Path) -> None:
     if files.exchange(source, live):
         os.rename(source, aside)
         return
-    if not (live.is_file() and source.is_file() and _link(live, aside)):
+    if live.is_file() and source.is_file():
+        link_aside(live, aside)
+    else:
         os.rename(live, aside)
     os.rename(source, live)
 
 
-def _link(live: Path, aside: Path) -> bool:
+def link_aside(live: Path, aside: Path) -> None:
     """A second name lets a file be renamed over, so that a config is never absent."""
     aside.unlink(missing_ok=True)
     try:
         os.link(live, aside)
     except PermissionError:
-        return False
-    return True
+        os.rename(live, aside)
 
 
 def _touch(entry: Path) -> None:

@@ -13,6 +13,8 @@ from triton_operator.serving.loading import Expectation
 from triton_operator.serving.replica import Busy, Refused, Replica, Unreachable
 
 _UNLOAD_SECONDS = 30.0
+# From reading a config to showing its load in the index, a poll takes as long as a scan of the repository.
+_SCAN_SECONDS = 1.0
 _NO_REPLICAS = "No Triton replica is running"
 
 
@@ -45,6 +47,9 @@ class Fleet:
             with suppress(Unreachable):
                 modes[replica] = replica.takes_commands()
         return modes
+
+    def _reachable(self, *, commanded: bool) -> list[Replica]:
+        return [replica for replica, takes_commands in self._modes().items() if takes_commands == commanded]
 
     def polls(self) -> bool | None:
         """Whether any replica polled when it was last reached. None if none ever was."""
@@ -113,9 +118,31 @@ class Fleet:
         for replica in self.replicas:
             replica.confirmed.pop(model, None)
 
+    def pollers_serve(self, model: str, versions: set[int]) -> bool:
+        serving = []
+        for replica in self._reachable(commanded=False):
+            with suppress(Unreachable):
+                serving.append(replica.ready_versions(model) >= versions)
+        return all(serving)
+
     def await_idle(self, model: str) -> None:
-        """Taking away a Python version that is loading hangs the server."""
-        for replica in self._await(lambda replica: not loading.is_loading(replica, model)):
+        """Waits for commanded loads. Taking away a Python version that is loading hangs the server."""
+        self._await_loads(model, None, self._reachable(commanded=True), 0)
+
+    def await_released(self, model: str, versions: set[int], *, replaced: bool) -> None:
+        """Waits for polling servers to finish with versions that the config no longer names."""
+        pollers = self._reachable(commanded=False)
+        if replaced:
+            # The index shows no reload of a served version. That it was unloaded proves that none is running.
+            self._await(pollers, lambda replica: not replica.ready_versions(model) & versions)
+        self._await_loads(model, versions, pollers, _SCAN_SECONDS)
+
+    def _await_loads(self, model: str, versions: set[int] | None, among: list[Replica], hold: float) -> None:
+        def idle(replica: Replica) -> bool:
+            busy = loading.versions_loading(replica, model)
+            return not (busy if versions is None else busy & versions)
+
+        for replica in self._await(among, idle, hold):
             raise _pending(
                 f"Triton at {replica.url} is still loading {model!r}, which cannot be taken away meanwhile. "
                 "If the load hangs, restart that server"
@@ -124,39 +151,31 @@ class Fleet:
     def unload(self, model: str) -> None:
         """Unloads where commands are taken. The call returns at once, while the files are still in use."""
         self.forget(model)
-        commanded = [replica for replica, takes_commands in self._modes().items() if takes_commands]
+        commanded = self._reachable(commanded=True)
         for replica in commanded:
             with suppress(Unreachable, Refused):
                 replica.unload(model)
         self.await_unloaded(model, commanded)
 
-    def await_unloaded(self, model: str, among: list[Replica] | None = None) -> None:
+    def await_unloaded(self, model: str, among: list[Replica]) -> None:
         def unloaded(replica: Replica) -> bool:
-            if among is not None and replica not in among:
-                return True
             # The index leaves out a model whose directory is gone, even while it is served.
             states = replica.versions(model).values()
             return all(each.state == "UNAVAILABLE" for each in states) and not replica.ready_versions(model)
 
-        self._await(unloaded)
+        self._await(among, unloaded)
 
-    def _await(self, done: Callable[[Replica], bool]) -> list[Replica]:
-        """Waits a while for all to be done at once, and returns the reachable ones that never were.
-
-        Polling servers retry a failed load in turns, so they may never be idle together.
-        """
-        deadline = time.monotonic() + min(_UNLOAD_SECONDS, self._load_timeout)
-        never_done = dict.fromkeys(self.replicas, True)
+    def _await(self, among: list[Replica], done: Callable[[Replica], bool], hold: float = 0) -> list[Replica]:
+        """Waits a while for all that are reachable to be done for `hold` seconds. Returns those that are not."""
+        since = time.monotonic()
+        deadline = since + min(_UNLOAD_SECONDS, self._load_timeout)
         while True:
-            waiting = False
-            for replica in list(never_done):
-                try:
-                    if done(replica):
-                        never_done[replica] = False
-                    else:
-                        waiting = True
-                except Unreachable:
-                    del never_done[replica]
-            if not waiting or time.monotonic() > deadline:
-                return [replica for replica, never in never_done.items() if never]
+            asked, waiting = time.monotonic(), []
+            for replica in among:
+                with suppress(Unreachable):
+                    waiting += [] if done(replica) else [replica]
+            if waiting:
+                since = time.monotonic()
+            if (waiting and since > deadline) or (not waiting and asked - since >= hold):
+                return waiting
             time.sleep(loading.POLL_SECONDS)

@@ -45,8 +45,8 @@ def serves(replica: Replica, wanted: Expectation) -> bool:
     return replica.parameter(wanted.model, wanted.version, key) == value
 
 
-def is_loading(replica: Replica, model: str) -> bool:
-    return any(version.state == "LOADING" for version in replica.versions(model).values())
+def versions_loading(replica: Replica, model: str) -> set[int]:
+    return {number for number, version in replica.versions(model).items() if version.state == "LOADING"}
 
 
 def command(replica: Replica, wanted: Expectation, timeout: float) -> None:

@@ -1,0 +1,35 @@
+"""Makes it safe to take versions away from under polling servers.
+
+A Python version that vanishes while it loads hangs the server, and a polling server retries a failed load
+at every poll. Waiting for a pause is a race, so the config first stops naming what is about to go.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from triton_operator.modelconfig import served_versions
+from triton_operator.pipeline.compatibility import lenient_parse
+from triton_operator.pipeline.steps import serving_only
+from triton_operator.repository import fence
+from triton_operator.repository.journal import WHOLE
+from triton_operator.repository.record import CONFIG
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.survey import outline
+from triton_operator.serving.fleet import Fleet
+
+
+@contextmanager
+def taking_away(store: ModelStore, fleet: Fleet | None, name: str) -> Iterator[None]:
+    """`name` is a version folder, or WHOLE. After an error the fence stays, for the next attempt."""
+    if fleet and (store.live / name).is_dir() and (store.live / CONFIG).is_file() and fleet.polls():
+        found = outline(store.live)
+        config = lenient_parse(found.config)
+        leaving = set(found.versions) if name == WHOLE else {int(name)}
+        staying = served_versions(config, found.versions.keys() - leaving)
+        # A fence around everything also stops a fresh server, so a directory that has loaded gets none.
+        settled = name == WHOLE and fleet.pollers_serve(store.name, served_versions(config, leaving))
+        if fence.is_up(store) or not settled:
+            fence.put_up(store, serving_only(found.config_file, sorted(staying)))
+            fleet.await_released(store.name, leaving, replaced=bool(staying))
+    yield
+    fence.lift(store)

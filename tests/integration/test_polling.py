@@ -1,0 +1,119 @@
+"""A polling Triton acts whenever it likes, and retries a failed load at every poll."""
+
+import os
+import re
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from dev.process import answers, free_port, wait_until
+from dev.samples import FAIL_ON_LOAD, ask, offset, python_scaler
+from tests.support.models import contents, leftovers, reason
+from triton_operator.repository import files
+
+SLOW_IMPORT = b"import time; time.sleep(0.5)\n"
+
+
+@pytest.fixture
+def triton(pipeline, start_triton):
+    server = start_triton(pipeline.repository, "poll")
+    pipeline.load_timeout = 20
+    pipeline.serve_with(server)
+    return server
+
+
+def source(pipeline, factor, prelude=b"", **options):
+    model = python_scaler(factor, **options)
+    return pipeline.upload(f"v{factor}", model | {"model.py": prelude + model["model.py"]})
+
+
+@pytest.fixture
+def hold_back(pipeline, triton, monkeypatch):
+    """Delays moving an entry of version 2's directory until Triton begins a load, if it does in two polls."""
+    model, held = pipeline.repository / "m", set()
+
+    def loading():
+        return re.findall(r'"(loading:|successfully loaded|failed to load) \'?m', triton.log())[-1:] == [
+            "loading:"
+        ]
+
+    def await_load(path):
+        if path in held and (model / "2").exists():
+            wait_until(lambda: not loading())
+            deadline = time.monotonic() + 2.2
+            while not loading() and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+    def rename(source, target, rename=os.rename):
+        await_load(source)
+        rename(source, target)
+
+    def exchange(first, second, exchange=files.exchange):
+        await_load(second)
+        return exchange(first, second)
+
+    monkeypatch.setattr(os, "rename", rename)
+    monkeypatch.setattr(files, "exchange", exchange)
+    return lambda *names: held.update(model / name for name in names)
+
+
+@pytest.mark.parametrize("input_name", ["x", "y"], ids=["a version", "a whole directory"])
+def test_withdrawing_what_is_being_retried_does_not_hang_the_server(pipeline, triton, hold_back, input_name):
+    hold_back("2", ".")
+    pipeline.publish("m", source(pipeline, 1))
+    intact = contents(pipeline.repository)
+
+    broken = source(pipeline, 2, SLOW_IMPORT, on_load=FAIL_ON_LOAD, input_name=input_name)
+    assert reason(pipeline.apply("m", broken, allowBreakingChanges=True)) == "LoadFailed"
+    assert (contents(pipeline.repository), leftovers(pipeline.root), ask(triton, "m")) == (intact, [], 1)
+
+    pipeline.publish("m", source(pipeline, 3))
+    assert ask(triton, "m") == 3
+
+
+def test_withdrawing_a_version_that_is_being_reloaded_does_not_hang_the_server(pipeline, triton, hold_back):
+    """The index shows no reload of a version that is served."""
+    hold_back("config.pbtxt")
+    pipeline.publish("m", source(pipeline, 1), retainVersions=1)
+    pipeline.load_timeout = 5
+    pipeline.serve_with(triton)
+    slow = source(pipeline, 2, SLOW_IMPORT)
+    assert reason(pipeline.apply("m", slow, retainVersions=1, config=offset("no number"))) == "LoadFailed"
+
+    pipeline.load_timeout = 20
+    pipeline.serve_with(triton)
+    pipeline.publish("m", source(pipeline, 3), retainVersions=1)
+    assert ask(triton, "m") == 3
+
+
+def test_deleting_what_is_being_retried_does_not_hang_the_server(pipeline, triton, hold_back):
+    hold_back(".")
+    pipeline.serve_with()
+    pipeline.publish("m", source(pipeline, 2, SLOW_IMPORT, on_load=FAIL_ON_LOAD), version=2)
+    pipeline.serve_with(triton)
+    pipeline.delete("m")
+
+    pipeline.publish("other", source(pipeline, 3))
+    assert ask(triton, "other") == 3
+
+
+def test_a_removed_model_leaves_a_placeholder_that_can_be_published_over(pipeline, triton):
+    assert reason(pipeline.apply("m", source(pipeline, 1, on_load=FAIL_ON_LOAD))) == "LoadFailed"
+    assert (pipeline.repository / "m").read_bytes() == b""
+    pipeline.publish("m", source(pipeline, 2))
+    pipeline.delete("m")
+    assert (pipeline.repository / "m").read_bytes() == b""
+    assert not answers(f"{triton.url}/v2/models/m/ready")
+
+
+def test_a_replacement_planned_while_the_server_was_unreachable_is_still_verified(pipeline, triton):
+    pipeline.publish("m", source(pipeline, 1), version=1)
+    intact = contents(pipeline.repository)
+
+    pipeline.serve_with(SimpleNamespace(url=f"http://127.0.0.1:{free_port()}"))
+    assert reason(pipeline.apply("m", source(pipeline, 2, on_load=FAIL_ON_LOAD), version=1)) == "LoadPending"
+    pipeline.load_timeout = 2
+    pipeline.serve_with(triton)
+    assert reason(pipeline.again("m")) == "LoadFailed"
+    assert (contents(pipeline.repository), ask(triton, "m")) == (intact, 1)
