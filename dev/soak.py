@@ -32,7 +32,7 @@ GOOD = ("version", "config", "both", "replaced", "lower", "signature")
 BROKEN = ("broken version", "broken both", "broken config", "broken replacement", "broken signature")
 FAULTS = ("failed requests", "wrong answers", "server exits", "wrong outcomes", "fresh servers that failed")
 # A polling server never says that a reload failed, so the operator has to wait this out.
-_POLL_LOAD_TIMEOUT = "10s"
+_POLL_LOAD_TIMEOUT = "45s"
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,12 @@ def soak(
             return None
 
         cluster.apply(wish.manifest(bucket, namespace))
-        return wait_until(settled, 180, f"the rollout of {wish}")
+        try:
+            return wait_until(settled, 180, f"the rollout of {wish}")
+        except TimeoutError as error:
+            error.add_note(str(cluster.get("tm", MODEL, "-n", namespace)["status"]))
+            error.add_note("\n".join(server.log()[-3000:] for server in servers))
+            raise
 
     with ExitStack() as stack:
         servers = [

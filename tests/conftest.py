@@ -13,6 +13,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--executor", choices=["local", "job"], default="local", help="For operators whose test names none."
+    )
+
+
 def pytest_configure():
     """No test, nor any process that one starts, may find the developer's own cloud or cluster."""
     for name in list(os.environ):

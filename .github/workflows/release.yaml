@@ -1,5 +1,6 @@
 # A tag vX.Y.Z publishes the image and the chart to the repository owner's container registry.
-# The repository variable TORCH_INDEX_URL must name the index of PyTorch's CPU builds.
+# Repository variables: REGISTRY_HOST is the host of GitHub's container registry, and TORCH_INDEX_URL the
+# index of PyTorch's CPU builds.
 name: Release
 
 on:
@@ -20,6 +21,8 @@ jobs:
     permissions:
       contents: read
       packages: write
+    env:
+      REGISTRY_HOST: ${{ vars.REGISTRY_HOST }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -35,13 +38,13 @@ jobs:
             exit 1
           fi
           echo "VERSION=$version" >> "$GITHUB_ENV"
-          echo "REGISTRY=ghcr.io/${GITHUB_REPOSITORY_OWNER,,}" >> "$GITHUB_ENV"
+          echo "REGISTRY=$REGISTRY_HOST/${GITHUB_REPOSITORY_OWNER,,}" >> "$GITHUB_ENV"
       - name: Log in
         env:
           TOKEN: ${{ github.token }}
         run: |
-          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
-          helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
+          docker login "$REGISTRY_HOST" --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
+          helm registry login "$REGISTRY_HOST" --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
       - name: Publish the image
         env:
           TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}

@@ -44,3 +44,7 @@ class StallingError(ModelError):
 
 class TransientError(ModelError):
     """A retry may succeed."""
+
+
+def invalid_artifact(message: str) -> StallingError:
+    return StallingError(Reason.INVALID_ARTIFACT, message)

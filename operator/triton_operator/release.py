@@ -7,3 +7,9 @@ from importlib.metadata import version
 @cache
 def release() -> str:
     return version("triton-model-operator")
+
+
+@cache
+def releases() -> list[str]:
+    """Of everything that a verdict on a model depends on."""
+    return [release(), version("torch"), version("onnxruntime")]

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import random
@@ -6,6 +7,7 @@ import time
 from contextlib import closing
 
 import pytest
+import yaml
 
 from dev.process import Process, answers, free_port, wait_until
 from dev.proxy import Fault
@@ -14,6 +16,9 @@ from dev.samples import offset, python_scaler
 from dev.tools import binary
 from tests.support.models import contents, leftovers, message, versions_on_disk
 from tests.support.relay import Relay
+
+# Otherwise the periodic list would stand in for a watch that is dead.
+NO_RELIST = "--stall-time=1h"
 
 
 def test_sigkill_at_random_instants_never_leaves_a_mixed_version(site, minio):
@@ -98,9 +103,16 @@ def test_a_second_operator_waits_for_the_lock_and_says_so(site):
     site.ready("m")
     assert second.get("readyz").status == 200
 
+    with (site.folder / "lock").open("w") as lock:  # as after a wipe
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.rename(lock.name, site.volume / ".triton-operator/lock")
+        wait_until(lambda: not second.process.alive)
+    assert second.process.returncode == 1
+    assert "lost the volume" in second.process.output()
+
 
 def test_the_operator_outlives_a_restart_of_the_api_server(site):
-    operator = site.start()
+    operator = site.start(NO_RELIST)
     site.apply("m", site.upload("v1", python_scaler(1)), interval="1s")
     site.ready("m")
     site.cluster.stop_apiserver()
@@ -114,7 +126,9 @@ def test_the_operator_outlives_a_restart_of_the_api_server(site):
     site.ready("new")
 
 
-def test_a_silent_watch_fails_liveness_while_the_work_goes_on(site):
+@pytest.fixture
+def relay(site):
+    """Also writes a kubeconfig that leads through it."""
     port = free_port()
     command = [
         binary("kubectl"),
@@ -124,21 +138,44 @@ def test_a_silent_watch_fails_liveness_while_the_work_goes_on(site):
     ]
     with Process(command, site.folder / "proxy.log") as plain_http, closing(Relay(port)) as relay:
         plain_http.wait_until_ready(lambda: answers(f"http://127.0.0.1:{port}/readyz"))
-        kubeconfig = site.folder / "kubeconfig"
-        kubeconfig.write_text(
-            site.cluster.operator_kubeconfig.read_text().replace(site.cluster.url, relay.url)
-        )
-        operator = site.start("--stall-time=3s", kubeconfig=kubeconfig)
-        wait_until(lambda: relay.watches)
-        relay.silent = True
+        direct = site.cluster.operator_kubeconfig.read_text()
+        (site.folder / "kubeconfig").write_text(direct.replace(site.cluster.url, relay.url))
+        yield relay
 
-        site.apply("m", site.upload("m", python_scaler(1)))
-        site.ready("m")
-        wait_until(lambda: b"the watch has been stuck" in operator.get("healthz").data)
-        assert operator.get("healthz").status == 503
 
-        relay.heal()
-        wait_until(lambda: operator.get("healthz").status == 200)
+def test_a_silent_watch_fails_liveness_while_the_work_goes_on(site, relay):
+    operator = site.start("--stall-time=3s", kubeconfig=site.folder / "kubeconfig")
+    wait_until(lambda: relay.watches)
+    relay.silent = True
+
+    site.apply("m", site.upload("m", python_scaler(1)))
+    site.ready("m")
+    wait_until(lambda: b"the watch has been stuck" in operator.get("healthz").data)
+    assert operator.get("healthz").status == 503
+
+    relay.heal()
+    wait_until(lambda: operator.get("healthz").status == 200)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [b"HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n", b"this is not HTTP\r\n\r\n"],
+    ids=["refused", "garbled"],
+)
+def test_a_watch_that_kopf_gives_up_is_started_again_and_shows_no_token(site, relay, answer):
+    site.expects_tracebacks = True  # Kopf logs why it ended
+    kubeconfig = site.folder / "kubeconfig"
+    operator = site.start(NO_RELIST, kubeconfig=kubeconfig)
+    wait_until(lambda: relay.watches)
+    relay.answer = answer
+    relay.heal()
+    wait_until(lambda: "The watch ended" in operator.process.output())
+
+    watches, relay.answer = len(relay.watches), None
+    wait_until(lambda: len(relay.watches) > watches)
+    site.apply("m", site.upload("m", python_scaler(1)))
+    site.ready("m")
+    assert yaml.safe_load(kubeconfig.read_text())["users"][0]["user"]["token"] not in site.logs()
 
 
 def test_a_rotated_token_is_picked_up(site):
@@ -153,7 +190,7 @@ def test_a_rotated_token_is_picked_up(site):
         return token
 
     old = issue("old")
-    site.start(kubeconfig=site.folder / "kubeconfig")
+    site.start(NO_RELIST, kubeconfig=site.folder / "kubeconfig")
     issue("new")
     site.core.delete_namespaced_service_account("old", site.namespace)
     wait_until(lambda: site.cluster.kubectl("get", "tm", f"--token={old}", check=False).returncode)
@@ -208,6 +245,8 @@ def test_tenants_are_kept_apart_and_no_credential_is_ever_shown(site, minio):
         (["--sandbox=off"], "exactly one --namespace"),
         (["--triton-service=triton"], "NAMESPACE/NAME"),
         (["--repository-subpath=."], "a folder inside the volume"),
+        (["--stall-time=0s"], "at least 1s"),
+        (["--s3-endpoint=http://a b"], "--s3-* flags"),
         ([], "set KUBECONFIG"),
     ],
 )

@@ -192,7 +192,7 @@ def test_suspension_holds_edits_and_the_annotation_rehashes(site):
     site.until("m", lambda status: True)
     unfinalized = '{"metadata": {"finalizers": null}}'  # as `kubectl replace` leaves it
     site.cluster.kubectl("patch", "tm", "m", "-n", site.namespace, "--type=merge", "-p", unfinalized)
-    wait_until(lambda: site.get("m")["metadata"].get("finalizers"), 20)
+    wait_until(lambda: site.get("m")["metadata"].get("finalizers"))
     site.delete("m")
     assert not (site.repository / "m").exists()
 

@@ -58,6 +58,15 @@ def test_sync_reports_every_resource_and_fails_unless_all_are_ready(command, pip
     assert command("sync", model_manifest("broken", pipeline.bucket.uri("broken/"))).returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [("sync", "--max-files"), ("sync", "--max-unpacked-bytes"), ("render", "--max-config-bytes")],
+)
+def test_a_limit_is_set_by_the_flag_that_its_refusal_names(command, pipeline, name, flag):
+    result = command(name, model_manifest("m", pipeline.upload("m", python_scaler(1))), flags=[f"{flag}=1"])
+    assert (result.returncode, "LimitExceeded" in result.stderr, flag in result.stderr) == (1, True, True)
+
+
 def test_sync_refuses_a_volume_that_is_locked(command, pipeline):
     pipeline.runtime.volume.open()
     result = command("sync", model_manifest("m", pipeline.upload("m", python_scaler(1))))

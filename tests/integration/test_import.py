@@ -1,19 +1,15 @@
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from triton_operator.api.manifests import load_manifests
-from triton_operator.cli.importer import import_repository
+from triton_operator.cli.main import app
 
 
 @pytest.fixture
 def run(minio, tmp_path):
-    app = typer.Typer()
-    app.command()(import_repository)
-
     def invoke(*arguments, **variables):
         result = CliRunner().invoke(
-            app, arguments, env=minio.environment() | variables, catch_exceptions=False
+            app, ["import", *arguments], env=minio.environment() | variables, catch_exceptions=False
         )
         (tmp_path / "out.yaml").write_text(result.stdout)
         return result, {model.model_name: model for model in load_manifests([tmp_path / "out.yaml"]).models}

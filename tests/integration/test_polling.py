@@ -4,13 +4,17 @@ import os
 import re
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from dev.process import answers, free_port, wait_until
 from dev.samples import FAIL_ON_LOAD, ask, offset, python_scaler
+from tests.support.crashes import Crash
 from tests.support.models import contents, leftovers, reason
-from triton_operator.repository import files
+from triton_operator.cancellation import Cancellation, Cancelled
+from triton_operator.repository import fence, files
+from triton_operator.serving import fleet
 
 SLOW_IMPORT = b"import time; time.sleep(0.5)\n"
 
@@ -18,7 +22,6 @@ SLOW_IMPORT = b"import time; time.sleep(0.5)\n"
 @pytest.fixture
 def triton(pipeline, start_triton):
     server = start_triton(pipeline.repository, "poll")
-    pipeline.load_timeout = 20
     pipeline.serve_with(server)
     return server
 
@@ -70,21 +73,73 @@ def test_withdrawing_what_is_being_retried_does_not_hang_the_server(pipeline, tr
 
     pipeline.publish("m", source(pipeline, 3))
     assert ask(triton, "m") == 3
+    assert "unloaded 'm' version 1" not in triton.log()  # which a reload ends with
 
 
-def test_withdrawing_a_version_that_is_being_reloaded_does_not_hang_the_server(pipeline, triton, hold_back):
+def test_withdrawing_a_version_that_is_being_reloaded_does_not_hang_the_server(
+    pipeline, triton, hold_back, monkeypatch
+):
     """The index shows no reload of a version that is served."""
     hold_back("config.pbtxt")
     pipeline.publish("m", source(pipeline, 1), retainVersions=1)
-    pipeline.load_timeout = 5
-    pipeline.serve_with(triton)
     slow = source(pipeline, 2, SLOW_IMPORT)
-    assert reason(pipeline.apply("m", slow, retainVersions=1, config=offset("no number"))) == "LoadFailed"
 
-    pipeline.load_timeout = 20
-    pipeline.serve_with(triton)
+    def cancelled_once_the_reload_fails(cancellation, seconds):
+        time.sleep(seconds)
+        if "could not convert" in triton.log():
+            cancellation.cancel()
+            raise Cancelled
+
+    with monkeypatch.context() as patch:  # as by an edit
+        patch.setattr(Cancellation, "sleep", cancelled_once_the_reload_fails)
+        with pytest.raises(Cancelled):
+            pipeline.apply("m", slow, retainVersions=1, config=offset("no number"))
+
     pipeline.publish("m", source(pipeline, 3), retainVersions=1)
     assert ask(triton, "m") == 3
+
+
+def test_a_crash_before_the_fence_does_not_let_recovery_hang_the_server(
+    pipeline, triton, hold_back, monkeypatch
+):
+    hold_back("2")
+    pipeline.publish("m", source(pipeline, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr(fence, "put_up", Mock(side_effect=Crash))
+        with pytest.raises(Crash):
+            pipeline.apply("m", source(pipeline, 2, SLOW_IMPORT, on_load=FAIL_ON_LOAD))
+    pipeline.restart()
+    pipeline.publish("m", source(pipeline, 3))
+    assert ask(triton, "m") == 3
+
+
+def test_moving_a_stray_version_aside_does_not_hang_the_server(pipeline, triton, hold_back):
+    hold_back("2")
+    pipeline.publish("m", source(pipeline, 1))
+    stray = pipeline.root / "2"
+    stray.mkdir()
+    (stray / "model.py").write_bytes(SLOW_IMPORT + python_scaler(2, on_load=FAIL_ON_LOAD)["model.py"])
+    stray.rename(pipeline.repository / "m/2")
+    pipeline.publish("m", source(pipeline, 3))
+    assert ask(triton, "m") == 3
+
+
+def test_a_failure_is_remembered_while_its_withdrawal_waits_for_a_slower_server(
+    pipeline, start_triton, tmp_path, monkeypatch
+):
+    quick, slow = sorted(
+        (start_triton(pipeline.repository, "poll") for _ in range(2)), key=lambda each: each.url
+    )
+    pipeline.serve_with(quick, slow)
+    monkeypatch.setattr(fleet, "_UNLOAD_SECONDS", 0.5)
+    gate = tmp_path / "gate"
+    wait = f"while os.getppid() == {slow.pid} and not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    broken = source(pipeline, 1, SLOW_IMPORT, on_load=f"import os\n        {wait}\n        {FAIL_ON_LOAD}")
+    assert reason(pipeline.apply("m", broken)) == "LoadPending"
+
+    gate.touch()
+    wait_until(lambda: reason(pipeline.again("m")) == "LoadFailed")
+    assert (pipeline.events, (pipeline.repository / "m").read_bytes()) == ([], b"")
 
 
 def test_deleting_what_is_being_retried_does_not_hang_the_server(pipeline, triton, hold_back):

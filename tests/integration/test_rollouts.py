@@ -72,6 +72,10 @@ def test_a_version_that_fails_its_test_on_triton_is_withdrawn(pipeline, triton):
     assert not (pipeline.repository / "m").exists()
     assert not served(triton)
 
+    tests = expecting(1)
+    tests[0]["outputs"][0]["name"] = "absent"
+    assert "absent" in message(pipeline.apply("m", source(pipeline, 1), tests=tests), "Stalled")
+
     pipeline.publish("m", source(pipeline, 1), tests=expecting(1))
     status = pipeline.apply("m", source(pipeline, 2), tests=expecting(1))
     assert "has 2.0 at index 0, expected 1" in message(status)
@@ -110,10 +114,9 @@ def test_a_slow_load_is_a_retry_not_a_rollback(pipeline, triton, tmp_path):
     gate = tmp_path / "gate"
     wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
     assert reason(pipeline.apply("m", source(pipeline, 1, on_load=wait)), "Reconciling") == "LoadPending"
-    assert "still loading" in message(pipeline.again("m"))
+    wait_until(lambda: "still loading" in message(pipeline.again("m")))
     gate.touch()
-    triton.load("m")
-    assert pipeline.again("m").holds("Ready")
+    wait_until(lambda: pipeline.again("m").holds("Ready"))
     assert pipeline.events == ["RolledOut"]
 
 

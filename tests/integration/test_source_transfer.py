@@ -185,6 +185,7 @@ FAULTS = {
     "silent": Fault(silent=True),
     "throttled": s3_error(503, "SlowDown"),
     "failing": s3_error(500, "InternalError"),
+    "behind a CDN": Fault(status=522),
 }
 
 

@@ -7,8 +7,10 @@ import time
 import pytest
 import torch
 
+from dev.proxy import s3_error
 from dev.samples import offset, python_scaler
 from tests.support.models import contents, leftovers, message, reason, snapshot, versions_on_disk
+from triton_operator.limits import Limits
 from triton_operator.modelconfig import parse
 
 
@@ -182,6 +184,34 @@ def test_refused_content_is_not_pulled_again_until_something_changes(pipeline, p
     assert proxy.downloads == []
     pipeline.apply("m", uri, annotations={"triton-operator.dev/requestedAt": "1"})
     assert len(proxy.downloads) == 1
+
+
+def test_an_outage_does_not_make_a_refused_upload_ready(pipeline, proxy):
+    pipeline.publish("m", pipeline.upload("m", python_scaler(1)))
+    pipeline.bucket.put("m/config.pbtxt", b"not a config")
+    assert reason(pipeline.again("m")) == "InvalidConfig"
+
+    proxy.inject(s3_error(503, "SlowDown"))
+    status = pipeline.again("m")
+    assert (reason(status, "Stalled"), status.holds("Ready"), status.holds("SourceAvailable")) == (
+        "InvalidConfig",
+        False,
+        False,
+    )
+    proxy.clear()
+    pipeline.upload("m", python_scaler(1))
+    assert pipeline.again("m").holds("Ready")
+    proxy.inject(s3_error(503, "SlowDown"))
+    assert pipeline.again("m").holds("Ready")
+
+
+def test_an_upload_past_a_limit_is_not_ready_and_leaves_the_model_deployed(pipeline):
+    pipeline.limits = Limits(max_files=2)
+    pipeline.restart()
+    pipeline.publish("m", pipeline.upload("m", python_scaler(1)))
+    pipeline.bucket.put("m/third", b"")
+    status = pipeline.again("m")
+    assert (reason(status), status.holds("Ready"), status.deployed) == ("LimitExceeded", False, True)
 
 
 def test_an_emptied_prefix_leaves_the_model_deployed(pipeline):

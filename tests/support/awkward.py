@@ -162,7 +162,7 @@ class Rows(nn.Module):
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()
-        self.drop = nn.Dropout(0.05)
+        self.drop = nn.Dropout(0.005)  # 32 runs on two values would mostly agree
 
     def forward(self, x):
         return self.drop(x)

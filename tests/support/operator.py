@@ -33,6 +33,8 @@ class Site:
         self.api = CustomObjectsApi(cluster.api)
         self.core = CoreV1Api(cluster.api)
         self.operator = self.node = None
+        self.executor = "local"
+        self.expects_tracebacks = False
         self._operators = []
         self.core.create_namespaced_secret(namespace, self.secret())
 
@@ -40,8 +42,8 @@ class Site:
         overrides = {"AWS_ENDPOINT_URL": self.proxy.endpoint} | overrides
         return secret_manifest(self.minio, namespace or self.namespace, name, **overrides)
 
-    def start(self, *flags, executor="local", kubeconfig=None, probe="readyz", **options):
-        if executor == "job":
+    def start(self, *flags, executor=None, kubeconfig=None, probe="readyz", **options):
+        if (executor or self.executor) == "job":
             flags = (*flags, *self.job_flags())
         log = self.folder / f"operator-{len(self._operators)}.log"
         flags = (f"--namespace={self.namespace}", *flags)
@@ -160,9 +162,10 @@ class Site:
 
 
 @pytest.fixture
-def site(cluster, namespace, minio, bucket, proxy, tmp_path):
+def site(cluster, namespace, minio, bucket, proxy, tmp_path, pytestconfig):
     with ExitStack() as stack:
         site = Site(cluster, namespace, minio, bucket, proxy, tmp_path, stack)
+        site.executor = pytestconfig.getoption("executor")
         yield site
         print(site.logs())
-        assert "Traceback" not in site.logs()
+        assert site.expects_tracebacks or "Traceback" not in site.logs()

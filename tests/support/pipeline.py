@@ -7,6 +7,7 @@ import pytest
 from dev.samples import model_manifest, torchscript_scaler, upload
 from tests.support.s3_fixtures import proxy
 from triton_operator.api.resource import TritonModel
+from triton_operator.api.secret import Secret
 from triton_operator.api.status import Status
 from triton_operator.cancellation import Cancellation
 from triton_operator.limits import Limits
@@ -19,7 +20,7 @@ from triton_operator.pipeline.status import summarise
 from triton_operator.repository.volume import Volume
 from triton_operator.sandbox.runner import Sandbox
 from triton_operator.serving.fleet import Fleet
-from triton_operator.sources.access import AccessPolicy, Secret
+from triton_operator.sources.access import AccessPolicy
 
 __all__ = ["pipeline", "proxy", "sandbox"]
 

@@ -12,6 +12,8 @@ class Relay:
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.watches = []
         self.silent = False
+        self.answer = None
+        """What new watches get instead."""
         threading.Thread(target=self._accept, daemon=True).start()
 
     def heal(self):
@@ -36,6 +38,9 @@ class Relay:
         with suppress(OSError), source:
             while data := source.recv(65536):
                 if data.startswith(b"GET") and b"watch=true" in data:
+                    if self.answer:
+                        source.sendall(self.answer)
+                        break
                     self.watches.append(source)
                 if not (self.silent and target in self.watches):
                     target.sendall(data)

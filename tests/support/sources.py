@@ -33,7 +33,9 @@ class Puller:
         self.progress = []
 
     def listing(self, key, **fields):
-        return list_source(Source(uri=self.bucket.uri(key), **fields), self.access, self.limits)
+        return list_source(
+            Source(uri=self.bucket.uri(key), **fields), self.access, self.limits, Cancellation()
+        )
 
     def tree(self, key, *, listing=None, local=(), cancel=None, **fields):
         return fetch(

@@ -318,6 +318,12 @@ def test_a_config_from_a_newer_triton_passes_through_on_request(tmp_path):
     assert examined(tmp_path / "b", files, skipChecks=["Config"]).config == files["config.pbtxt"]
 
 
+def test_tests_run_even_where_the_config_is_not_checked(tmp_path):
+    tensor = {"dataType": "FP32", "shape": [1, 4], "data": [1] * 4}
+    tests = [{"name": "t", "inputs": [tensor | {"name": "x"}], "outputs": [tensor | {"name": "absent"}]}]
+    assert "Test 't' failed" in refusal(tmp_path, PLAIN | pbtxt(*X_TO_Y), skipChecks=["Config"], tests=tests)
+
+
 def test_a_config_with_placeholders_still_gets_its_name_and_policy_on_request(tmp_path):
     files = PLAIN | pbtxt(*X_TO_Y, 'name: "old" parameters { key: "k" value { string_value: "${dir}" } }')
     assert "${dir}" in refusal(tmp_path / "a", files)

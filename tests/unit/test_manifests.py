@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from triton_operator.api.documents import read_documents
-from triton_operator.api.manifests import ManifestError, SecretManifest, load_manifests
+from triton_operator.api.manifests import ManifestError, load_manifests
+from triton_operator.api.secret import Secret
 
 MODEL = """\
 apiVersion: triton-operator.dev/v1alpha1
@@ -123,9 +124,7 @@ def test_text_in_json_is_read_exactly(escaped):
 def test_a_secret_is_decoded_and_string_data_wins(load):
     encoded = base64.b64encode(b"pass\xc3\xa9").decode()
     manifests = load(f"{SECRET}data: {{a: {encoded}, b: {encoded}}}\nstringData: {{b: hunter2}}")
-    assert manifests.secrets == {
-        ("default", "minio"): SecretManifest("minio", {"a": "passé", "b": "hunter2"}, {})
-    }
+    assert manifests.secrets == {("default", "minio"): Secret("minio", {"a": "passé", "b": "hunter2"}, {})}
     assert "hunter2" not in repr(manifests)
 
 
@@ -177,6 +176,7 @@ MISTAKES = {
     "template": (MODEL + "  version: {{ version }}", "9: a key must be text"),
     "infinity": (MODEL + "  version: .inf", "9: JSON has no such number"),
     "encoding": (MODEL.encode("cp1252", errors="ignore"), "5: this is not UTF-8"),
+    "pasted escape": (MODEL + "# \x1b[0m", "9: the control character U+001B"),
     "prose": ("hello", "1: expected a resource"),
     "deep": ("- " * 50_000, "1: this nests too deeply"),
     "recursive alias": ("&a [*a]", "1: aliases expand"),

@@ -162,7 +162,7 @@ def test_the_server_gets_no_credentials_and_comes_back_after_dying_or_idling(tmp
     assert "libtorch" not in Path(f"/proc/{first.pid}/maps").read_text()
     first.kill()
     first.wait()
-    own._idle_seconds = 0.1
+    monkeypatch.setattr(runner, "_IDLE_SECONDS", 0.1)
     assert stage(tmp_path / "second", ONNX).examine(own).inspection_key
     assert wait_until(lambda: not own._servers)
 

@@ -5,9 +5,10 @@ import pytest
 from pydantic import TypeAdapter
 
 from tests.support.sources import refused
+from triton_operator.api.secret import Secret
 from triton_operator.api.spec import Source
-from triton_operator.errors import Reason
-from triton_operator.sources.access import Access, AccessPolicy, Secret, resolve_access
+from triton_operator.errors import Reason, StallingError
+from triton_operator.sources.access import Access, AccessPolicy, resolve_access
 from triton_operator.sources.client import address
 
 KSERVE = "serving.kserve.io/s3-"
@@ -100,9 +101,12 @@ def test_an_unusable_secret_is_explained_without_its_values(data, key, words):
     assert "tenant-" not in caught.value.message
 
 
-def test_a_missing_secret_does_not_fall_back_to_the_operator():
-    with refused(Reason.SECRET_NOT_FOUND, "gone"):
-        resolve_access(Source(uri="s3://b/k", secret_ref={"name": "gone"}), None, AccessPolicy())
+def test_an_endpoints_path_cannot_stand_in_for_the_bucket():
+    endpoint = "https://store.test/other"
+    with pytest.raises(StallingError, match="has a path"):
+        resolve(KEYS, endpoint=endpoint, policy=AccessPolicy(allowed_buckets=("models",)))
+    listed = AccessPolicy(allowed_buckets=("models",), allowed_endpoints=(endpoint,))
+    assert resolve(KEYS, endpoint=endpoint, policy=listed).endpoint == endpoint
 
 
 @pytest.fixture(params=["chain", "variables", "default Secret"])

@@ -1,11 +1,9 @@
 import gzip
 import io
-import struct
 import subprocess
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -111,22 +109,39 @@ def test_a_model_file_stays_as_it_is(tmp_path, name, content):
     assert tree_of(tmp_path, name, content) is None
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
-def test_names_in_an_undeclared_encoding_are_decoded(tmp_path, encoding):
-    raw = "é.txt".encode(encoding)
-    zipped = zip_of({"x" * len(raw): b"1"}).replace(b"x" * len(raw), raw)
-    tarred = tar_of({"é.txt": b"1"}, format=tarfile.GNU_FORMAT, encoding=encoding)
-    for name, packed in {"zip": zipped, "tar": tarred}.items():
-        (tmp_path / name).mkdir()
-        assert contents(tree_of(tmp_path / name, f"m.{name}", packed)) == {"é.txt": b"1"}
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize(
+    ("name", "encoding", "expected"),
+    [("é.txt", "utf-8", "é.txt"), ("modèle/w", "cp437", "w"), ("é.txt", "cp437", None)],
+)
+def test_a_name_is_read_as_utf_8_or_refused_where_it_matters(tmp_path, kind, name, encoding, expected):
+    raw = name.encode(encoding)
+    packed = tar_of({name: b"1"}, format=tarfile.GNU_FORMAT, encoding=encoding)
+    if kind == "zip":
+        packed = zip_of({"x" * len(raw): b"1"}).replace(b"x" * len(raw), raw)
+    if expected:
+        assert contents(tree_of(tmp_path, f"m.{kind}", packed)) == {expected: b"1"}
+    else:
+        with pytest.raises(StallingError, match="is not UTF-8") as refusal:
+            tree_of(tmp_path, f"m.{kind}", packed)
+        assert refusal.value.message.isascii()
 
 
-def test_a_zips_unicode_name_wins_over_its_local_code_page(tmp_path):
-    legacy, packed, info = "模型".encode("gbk"), io.BytesIO(), zipfile.ZipInfo("xxxx")
-    info.extra = struct.pack("<HHBI", 0x7075, 11, 1, zlib.crc32(legacy)) + "模型".encode()
-    with zipfile.ZipFile(packed, "w") as zipped:
-        zipped.writestr(info, b"1")
-    assert contents(tree_of(tmp_path, "m.zip", packed.getvalue().replace(b"xxxx", legacy))) == {"模型": b"1"}
+@each_packer
+def test_a_saved_model_keeps_its_folder(tmp_path, name):
+    packed = PACKERS[name]({"export/model.savedmodel/saved_model.pb": b"1"})
+    assert contents(tree_of(tmp_path, name, packed)) == {"model.savedmodel/saved_model.pb": b"1"}
+
+
+def test_headers_that_would_fill_the_memory_are_refused(tmp_path):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for number in range(5):
+            info = tarfile.TarInfo(str(number))
+            info.pax_headers = {"comment": "x" * 1_000_000}
+            tar.addfile(info)
+    with pytest.raises(StallingError, match="headers are too large"):
+        tree_of(tmp_path, "m.tgz", packed.getvalue(), limits=Limits(max_files=10))
 
 
 @each_packer

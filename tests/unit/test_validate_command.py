@@ -2,11 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from tests.support import config_cases as cases
-from triton_operator.cli.validate import validate
+from triton_operator.cli.main import app
 
 PYTHON = cases.model().replace("idle", "python")
 CODE = "raise SystemExit('must not run')\nclass TritonPythonModel: ..."
@@ -31,14 +30,12 @@ def inside(folder, files):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    app = typer.Typer()
-    app.command()(validate)
 
     def run(files, *paths, stdin=None):
         for name, content in files.items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(content, encoding="utf-8")
-        result = CliRunner().invoke(app, list(paths), input=stdin, catch_exceptions=False)
+        result = CliRunner().invoke(app, ["validate", *paths], input=stdin, catch_exceptions=False)
         assert result.exit_code == (1 if result.stderr else 0)
         return result.stdout.splitlines(), result.stderr.splitlines()
 

@@ -104,7 +104,10 @@ def read_documents(content: bytes, file: str) -> Iterator[Document]:
             raise DocumentError(_explained(error, file, first_line)) from None
         except yaml.reader.ReaderError as error:
             line = first_line + piece.count(b"\n", 0, error.position)
-            raise DocumentError(f"{file}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+            problem = "this is not UTF-8 text; save the file as UTF-8"
+            if "control" in error.reason and error.character:  # UTF-16 without a BOM is full of NULs
+                problem = f"the control character U+{error.character:04X} is not allowed; remove it"
+            raise DocumentError(f"{file}:{line}: {problem}") from None
 
 
 def _explained(error: yaml.MarkedYAMLError, file: str, first_line: int) -> str:

@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 from triton_operator.api.base import ApiModel
 from triton_operator.api.documents import Document, DocumentError, read_documents
 from triton_operator.api.resource import API_VERSION, GROUP, KIND, TritonModel
+from triton_operator.api.secret import Secret
 from triton_operator.modelconfig import from_spec
 from triton_operator.modelconfig.problems import OverrideError
 
@@ -41,16 +42,9 @@ class ManifestError(Exception):
 
 
 @dataclass(frozen=True)
-class SecretManifest:
-    name: str
-    data: dict[str, str] = field(repr=False)
-    annotations: dict[str, str] = field(repr=False)  # kubectl keeps a copy of the data here
-
-
-@dataclass(frozen=True)
 class Manifests:
     models: list[TritonModel] = field(default_factory=list)
-    secrets: dict[tuple[str, str], SecretManifest] = field(default_factory=dict)
+    secrets: dict[tuple[str, str], Secret] = field(default_factory=dict)
     """By namespace and name."""
     documents: dict[tuple[str, str, str], Document] = field(default_factory=dict, repr=False, compare=False)
     """By kind, namespace and name."""
@@ -143,7 +137,7 @@ def _add_resource(document: Document, manifests: Manifests) -> None:
         namespace, name = secret.metadata.namespace, secret.metadata.name
         data = {key: _decoded(document, key, text) for key, text in secret.data.items()} | secret.string_data
         _claim((kind, namespace, name), document, manifests)
-        manifests.secrets[namespace, name] = SecretManifest(name, data, secret.metadata.annotations)
+        manifests.secrets[namespace, name] = Secret(name, data, secret.metadata.annotations)
 
 
 def _require(document: Document, **expected: str) -> None:

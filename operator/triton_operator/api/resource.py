@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from triton_operator.api.base import ApiModel
-from triton_operator.api.spec import Spec
+from triton_operator.api.spec import RESOURCE_NAME_PATTERN, Spec
 from triton_operator.api.status import Status
 
 GROUP = "triton-operator.dev"
@@ -22,7 +22,7 @@ REQUESTED_AT = (f"{GROUP}/requestedAt", "reconcile.fluxcd.io/requestedAt")
 class Metadata(ApiModel):
     model_config = ConfigDict(extra="ignore")
 
-    name: str = Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)
+    name: str = Field(pattern=RESOURCE_NAME_PATTERN, max_length=253)
     namespace: str = "default"
     uid: str | None = None
     generation: int = 1

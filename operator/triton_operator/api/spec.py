@@ -1,5 +1,6 @@
 """What a user asks for."""
 
+import re
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
@@ -13,9 +14,16 @@ from triton_operator.api.tensors import ModelTest, Tensor
 MAX_VERSION = 10**15
 MODEL_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9._-]*$"
 MAX_MODEL_NAME = 240
+MODEL_NAME_RULE = f"at most {MAX_MODEL_NAME} letters, digits and ._- other than 'stats'"
+RESOURCE_NAME_PATTERN = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
 
 _NEEDS_SOURCE = "source is required, except for an ensemble defined by config.ensembleScheduling"
 _INTERVAL_TOO_SHORT = "interval must be at least 1s"
+
+
+def is_model_name(name: str) -> bool:
+    # "stats" is one of Triton's routes.
+    return bool(re.fullmatch(MODEL_NAME_PATTERN, name)) and len(name) <= MAX_MODEL_NAME and name != "stats"
 
 
 class Format(StrEnum):
@@ -37,7 +45,7 @@ class Check(StrEnum):
 
 
 class SecretRef(ApiModel):
-    name: str = Field(min_length=1, max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")
+    name: str = Field(min_length=1, max_length=253, pattern=RESOURCE_NAME_PATTERN)
     """The Secret's name."""
     key: str | None = None
     """Picks a JSON entry of a KServe or ModelMesh storage-config Secret."""

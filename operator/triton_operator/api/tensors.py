@@ -91,8 +91,10 @@ class ModelTest(ApiModel):
             return f"is {actual.data_type}, expected {expected.data_type}"
         if actual.shape != expected.shape:
             return f"has shape {actual.shape}, expected {expected.shape}"
+        if expected.data is None:
+            return None
         inexact = expected.data_type.startswith(("FP", "BF"))
-        for index, (wanted, got) in enumerate(zip(expected.data or (), actual.data or (), strict=False)):
+        for index, (wanted, got) in enumerate(zip(expected.data, actual.data or (), strict=True)):
             close = inexact and abs(got - wanted) <= self.tolerance * max(1, abs(wanted))
             if not close and got != wanted:
                 return f"has {got!r} at index {index}, expected {wanted!r}"

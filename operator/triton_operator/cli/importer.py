@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from triton_operator.cli.options import NAMESPACE, fail
+from triton_operator.limits import Limits
 
 _RESOURCE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
@@ -30,14 +31,15 @@ def import_repository(
         str | None, typer.Option("--namespace", "-n", help="The namespace to put in the manifests.")
     ] = None,
     secret: Annotated[str | None, typer.Option(help="The Secret's name to put in the manifests.")] = None,
+    *,
+    limits: Limits,
 ) -> None:
     """Print a manifest for each model of a Triton repository in S3, read with the AWS_* credentials."""
     from pydantic import ValidationError
 
     from triton_operator.api.resource import API_VERSION, KIND
-    from triton_operator.api.spec import MAX_MODEL_NAME, MODEL_NAME_PATTERN, SecretRef, Source
+    from triton_operator.api.spec import MODEL_NAME_RULE, SecretRef, Source, is_model_name
     from triton_operator.errors import ModelError
-    from triton_operator.limits import Limits
     from triton_operator.sources.access import AccessPolicy, resolve_access
     from triton_operator.sources.discovery import find_models
 
@@ -57,16 +59,14 @@ def import_repository(
     try:
         source = Source(uri=uri, endpoint=endpoint, region=region)
         models, others = find_models(
-            source, resolve_access(source, None, AccessPolicy(trust_endpoints=True)), Limits()
+            source, resolve_access(source, None, AccessPolicy(trust_endpoints=True)), limits
         )
     except ValidationError:
         fail("Write the repository as s3://BUCKET/PREFIX, and the region like eu-west-1.")
     except ModelError as error:
         fail(error.message)
 
-    usable = [
-        name for name in models if re.fullmatch(MODEL_NAME_PATTERN, name) and len(name) <= MAX_MODEL_NAME
-    ]
+    usable = list(filter(is_model_name, models))
     for model, name in resource_names(usable).items():
         own = source.model_copy(update={"uri": models[model], "secret_ref": reference})
         manifest = {
@@ -83,8 +83,8 @@ def import_repository(
         typer.echo(f"The operator needs --secret for {endpoint}, unless that is its own endpoint.", err=True)
     if unusable := sorted(models.keys() - set(usable)):
         fail(
-            f"Left out {', '.join(map(repr, unusable))}: a model's name has up to {MAX_MODEL_NAME} "
-            "letters, digits, dots, dashes and underscores. Write a manifest with another name for each."
+            f"Left out {', '.join(map(repr, unusable))}: a model's name has {MODEL_NAME_RULE}. "
+            "Write a manifest with another name for each."
         )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from triton_operator.cli.importer import import_repository
+from triton_operator.cli.limit_flags import with_limit_flags
 from triton_operator.cli.options import fail
 from triton_operator.cli.render import render
 from triton_operator.cli.run import run
@@ -20,11 +21,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(context_settings={"auto_envvar_prefix": "TRITON_OPERATOR"})(run)
-app.command()(sync)
-app.command()(render)
-app.command()(validate)
-app.command("import")(import_repository)
+app.command(context_settings={"auto_envvar_prefix": "TRITON_OPERATOR"})(with_limit_flags(run))
+app.command()(with_limit_flags(sync))
+app.command()(with_limit_flags(render))
+app.command()(with_limit_flags(validate, "max_files", "max_config_bytes"))
+app.command("import")(with_limit_flags(import_repository, "max_files"))
 
 
 @app.command()
@@ -40,7 +41,7 @@ def prepare(folder: Path, credentials: Path) -> None:
     """What a Job runs."""
     from triton_operator.cancellation import Cancelled
     from triton_operator.cli.wiring import cancel_on_sigterm
-    from triton_operator.pipeline.handoff import carry_out
+    from triton_operator.pipeline.job import carry_out
 
     try:
         report = carry_out(folder, credentials, cancel_on_sigterm())

@@ -29,11 +29,6 @@ def _duration(text: str) -> typer.models.OptionInfo:
     return option
 
 
-def _limit(text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(min=1, help=text, rich_help_panel="Limits")
-    return option
-
-
 Files = Annotated[
     list[Path],
     typer.Option("--file", "--filename", "-f", help="Manifests and their Secrets: a file, a folder or -."),
@@ -59,10 +54,3 @@ S3Region = Annotated[str | None, typer.Option(help="The default region.", rich_h
 S3CaFile = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="A private CA, as PEM.", rich_help_panel="S3")
 ]
-
-MaxFiles = Annotated[int, _limit("Files in a model.")]
-MaxUnpackedBytes = Annotated[int, _limit("The size of a model, unpacked.")]
-MaxConfigBytes = Annotated[int, _limit("The size of a config.pbtxt.")]
-MaxTensorElements = Annotated[int, _limit("Elements in an example tensor.")]
-MaxInspectionSeconds = Annotated[float, _limit("Time for one run of a model in the sandbox.")]
-MaxInspectionMemoryBytes = Annotated[int, _limit("Memory for one run of a model in the sandbox.")]

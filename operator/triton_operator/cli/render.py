@@ -17,6 +17,8 @@ def render(
     s3_endpoint: options.S3Endpoint = None,
     s3_region: options.S3Region = None,
     s3_ca_file: options.S3CaFile = None,
+    *,
+    limits: Limits,
 ) -> None:
     """Pull and check each model in a temporary folder, and print its config. The reasoning goes to stderr."""
     from triton_operator.cancellation import Cancellation
@@ -30,7 +32,7 @@ def render(
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.sources.access import AccessPolicy
 
-    manifests, limits = require_models(files), Limits()
+    manifests = require_models(files)
     policy = AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True)
     refused = False
     with closing(Sandbox(sandbox, limits)) as confinement:
@@ -41,7 +43,7 @@ def render(
                     check_name(resource.model_name)
                     volume.open()
                     access, listing = look_at_source(
-                        resource, policy, limits, FileSurroundings(resource, manifests)
+                        resource, policy, limits, FileSurroundings(resource, manifests), Cancellation()
                     )
                     request = PrepareRequest(
                         volume.root, volume.subpath, resource.model_name, resource.spec, limits, listing

@@ -35,7 +35,9 @@ def run(
     load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
     settle_time: options.SettleTime = "30s",  # type: ignore[assignment]
     sandbox: options.Sandboxing = SandboxMode.AUTO,
-    health_port: Annotated[int | None, typer.Option(help="Serves /healthz, /readyz and /metrics.")] = None,
+    health_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Serves /healthz, /readyz and /metrics.")
+    ] = None,
     health_host: Annotated[str, typer.Option(help="The address of the health port.")] = "127.0.0.1",
     stall_time: options.StallTime = "3m",  # type: ignore[assignment]
     log_format: logs.LogFormat = logs.LogFormat.TEXT,
@@ -64,12 +66,8 @@ def run(
     shared_identity: Annotated[
         bool, typer.Option(help="Whether a resource may use the operator's identity.", rich_help_panel="S3")
     ] = True,
-    max_files: options.MaxFiles = Limits.max_files,
-    max_unpacked_bytes: options.MaxUnpackedBytes = Limits.max_unpacked_bytes,
-    max_config_bytes: options.MaxConfigBytes = Limits.max_config_bytes,
-    max_tensor_elements: options.MaxTensorElements = Limits.max_tensor_elements,
-    max_inspection_seconds: options.MaxInspectionSeconds = Limits.max_inspection_seconds,
-    max_inspection_memory_bytes: options.MaxInspectionMemoryBytes = Limits.max_inspection_memory_bytes,
+    *,
+    limits: Limits,
 ) -> None:
     """Run the operator, in a pod or with KUBECONFIG. Every flag is also a TRITON_OPERATOR_* variable."""
     import asyncio
@@ -81,15 +79,16 @@ def run(
     from triton_operator.controller.kube import ApiError, Kube
     from triton_operator.controller.metrics import Metrics
     from triton_operator.controller.replicas import ReplicaMonitor
-    from triton_operator.controller.service import Service, StartupError
+    from triton_operator.controller.service import FatalError, Service
+    from triton_operator.errors import ModelError
     from triton_operator.pipeline.context import Runtime
     from triton_operator.pipeline.executor import LocalExecutor
     from triton_operator.pipeline.settling import Settling
-    from triton_operator.release import release
+    from triton_operator.release import releases
     from triton_operator.repository.volume import Volume
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.serving.fleet import Fleet
-    from triton_operator.sources.access import AccessPolicy
+    from triton_operator.sources.access import AccessPolicy, check_policy
     from triton_operator.sources.fetch import downloaded_bytes
 
     logs.configure(log_format, log_level)
@@ -99,6 +98,8 @@ def run(
             options.fail(f"--namespace {name!r} is not a namespace's name.")
     if triton_service and not re.fullmatch("/".join([options.NAMESPACE.pattern] * 2), triton_service):
         options.fail(f"--triton-service {triton_service!r} must be NAMESPACE/NAME.")
+    if stall_time < 1:
+        options.fail("--stall-time must be at least 1s.")
     if (executor is ExecutorKind.JOB) != (job_template is not None):
         options.fail("--executor job and --job-template go together.")
     if len(namespaces) != 1:
@@ -108,14 +109,6 @@ def run(
             )
         sandbox = SandboxMode.REQUIRED
 
-    limits = Limits(
-        max_files,
-        max_unpacked_bytes,
-        max_config_bytes,
-        max_tensor_elements,
-        max_inspection_seconds,
-        max_inspection_memory_bytes,
-    )
     policy = AccessPolicy(
         s3_endpoint,
         s3_region,
@@ -125,6 +118,10 @@ def run(
         tuple(allowed_bucket or ()),
         shared_identity,
     )
+    try:
+        check_policy(policy)
+    except ModelError as error:
+        options.fail(f"The --s3-* flags or the AWS_* variables are wrong. {error}")
     try:
         shared = Volume(volume, repository_subpath)
         own_namespace = (
@@ -139,7 +136,9 @@ def run(
     with closing(Sandbox(sandbox, limits)) as confinement:
         local = LocalExecutor(confinement)
         jobs = JobExecutor(kube, template, sandbox, max_jobs, local) if template else None
-        setup = f"{release()} {sandbox} {landlock_available()} {fleet is None} {template and template.digest}"
+        setup = (
+            f"{releases()} {sandbox} {landlock_available()} {fleet is None} {template and template.digest}"
+        )
         runtime = Runtime(shared, jobs or local, policy, limits, fleet, Settling(settle_time), setup)
         metrics = Metrics(shared.root, lambda: downloaded_bytes() + (jobs.downloaded_bytes if jobs else 0))
         monitor = ReplicaMonitor(fleet, kube, triton_url or (), triton_service) if fleet else None
@@ -151,6 +150,6 @@ def run(
             options.fail(f"--health-port {health_port} cannot be opened on {health_host}: {error.strerror}.")
         try:
             asyncio.run(service.run())
-        except StartupError as error:
+        except FatalError as error:
             logger.error("%s", error)
             raise typer.Exit(1) from None

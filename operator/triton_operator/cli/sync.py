@@ -32,12 +32,8 @@ def sync(
     s3_endpoint: options.S3Endpoint = None,
     s3_region: options.S3Region = None,
     s3_ca_file: options.S3CaFile = None,
-    max_files: options.MaxFiles = Limits.max_files,
-    max_unpacked_bytes: options.MaxUnpackedBytes = Limits.max_unpacked_bytes,
-    max_config_bytes: options.MaxConfigBytes = Limits.max_config_bytes,
-    max_tensor_elements: options.MaxTensorElements = Limits.max_tensor_elements,
-    max_inspection_seconds: options.MaxInspectionSeconds = Limits.max_inspection_seconds,
-    max_inspection_memory_bytes: options.MaxInspectionMemoryBytes = Limits.max_inspection_memory_bytes,
+    *,
+    limits: Limits,
 ) -> None:
     """Publish the models in some manifests, once, with no cluster. Exits 0 only if all are Ready."""
     from triton_operator.cancellation import Cancelled
@@ -51,14 +47,6 @@ def sync(
     from triton_operator.sources.access import AccessPolicy
 
     manifests = require_models(files)
-    limits = Limits(
-        max_files,
-        max_unpacked_bytes,
-        max_config_bytes,
-        max_tensor_elements,
-        max_inspection_seconds,
-        max_inspection_memory_bytes,
-    )
     with ExitStack() as stack:
         try:
             runtime = Runtime(

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from triton_operator.limits import Limits
+
 
 def validate(
     paths: Annotated[
@@ -15,13 +17,15 @@ def validate(
             help="Manifests (- for standard input), config.pbtxt files, model folders, or folders of these.",
         ),
     ],
+    *,
+    limits: Limits,
 ) -> None:
     """Check manifests, configs and model folders, offline. No model is run."""
-    from triton_operator.cli.offline_checks import check
+    from triton_operator.cli.checks.paths import check
 
     failed = False
     for path in paths:
-        for subject, problems in check(path):
+        for subject, problems in check(path, limits):
             failed = failed or bool(problems)
             typer.echo("\n".join(problems) or f"{subject}: ok", err=bool(problems))
     if failed:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import urllib3
+import yaml
 from kubernetes import client, config
 
 from triton_operator.api.resource import API_VERSION, PLURAL
@@ -97,9 +98,11 @@ def _log_in() -> Any:
     except config.ConfigException:
         try:
             config.load_kube_config(client_configuration=configuration)
-        except config.ConfigException as error:
+        except (config.ConfigException, yaml.YAMLError) as error:
+            # A YAML error quotes the file, which holds credentials.
+            cause = "Its file is not valid YAML." if isinstance(error, yaml.YAMLError) else error
             raise ApiError(
-                401, f"No cluster is configured. Run in a pod, or set KUBECONFIG. ({error})"
+                401, f"No cluster is configured. Run in a pod, or set KUBECONFIG. ({cause})"
             ) from None
     configuration.connection_pool_maxsize = _CONCURRENT_CALLS
     configuration.retries = urllib3.Retry(total=1, redirect=False)

@@ -26,8 +26,9 @@ from triton_operator.repository.volume import VolumeBusy
 logger = logging.getLogger(__name__)
 
 _QUICK_RETRY_SECONDS = 30.0
-# Retrying these repeats a download, a copy or a Job.
+# Retrying these repeats a download, a long listing, a copy or a Job.
 _COSTLY = (
+    Reason.LIMIT_EXCEEDED,
     Reason.CHECKSUM_MISMATCH,
     Reason.INSUFFICIENT_SPACE,
     Reason.DEPENDENCY_NOT_READY,

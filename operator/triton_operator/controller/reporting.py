@@ -6,6 +6,7 @@ import threading
 from datetime import UTC, datetime
 
 from triton_operator.api.resource import API_VERSION, KIND, TritonModel
+from triton_operator.api.secret import Secret
 from triton_operator.api.status import Status
 from triton_operator.controller.claims import Claims
 from triton_operator.controller.kube import ApiError, Kube, models_path
@@ -14,7 +15,6 @@ from triton_operator.errors import ModelError, Reason, StallingError, TransientE
 from triton_operator.pipeline.outcome import Outcome
 from triton_operator.pipeline.rollout import ROLLED_BACK
 from triton_operator.pipeline.status import blocked, summarise
-from triton_operator.sources.access import Secret
 
 logger = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ _RESYNCS_PER_STALL = 6
 _SHUTDOWN_SECONDS = 10.0
 
 
-class StartupError(Exception):
+class FatalError(Exception):
     pass
 
 
@@ -93,11 +93,11 @@ class Service:
             except (VolumeBusy, ApiError) as error:
                 status = error.status if isinstance(error, ApiError) else None
                 if status == 404:
-                    raise StartupError(
+                    raise FatalError(
                         "The TritonModel CRD is not installed. Run: triton-operator crd | kubectl apply -f -"
                     ) from None
                 if status in (401, 403):
-                    raise StartupError(f"{error}. Check the operator's credentials and RBAC.") from None
+                    raise FatalError(f"{error}. Check the operator's credentials and RBAC.") from None
                 if self.health.not_ready != str(error):
                     logger.warning("Waiting. %s", error)
                 self.health.not_ready = str(error)
@@ -115,9 +115,19 @@ class Service:
         )
         watcher.start()
         try:
-            await asyncio.Event().wait()
+            await self._keep_lock()
         finally:
             watcher.stop()
+
+    async def _keep_lock(self) -> None:
+        """Wiping the volume frees its lock, and an operator that was waiting may take it first."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            try:
+                with suppress(OSError):  # Each pass tells its resource.
+                    await asyncio.to_thread(self._runtime.volume.open)
+            except VolumeBusy as error:
+                raise FatalError(f"This operator has lost the volume. {error}") from None
 
     def _on_event(self, body: Json, deleted: bool) -> None:
         self._resync.watched(body, deleted=deleted)
@@ -147,6 +157,7 @@ class Service:
     def _sweep(self) -> None:
         """Reclaims what belongs to no resource any more, and files that were busy when they were deleted."""
         volume = self._runtime.volume
+        volume.open()
         for model in volume.staged_models():
             if self._claims.owners(model):
                 continue
@@ -165,7 +176,7 @@ class Service:
         while True:
             try:
                 await work()
-            except (ApiError, OSError) as error:
+            except (ApiError, OSError, VolumeBusy) as error:
                 logger.warning("%s", error)
             except Exception:
                 logger.exception("A background task failed")

@@ -20,6 +20,7 @@ class Watcher:
     def __init__(self, namespaces: Sequence[str], on_event: Callable[[Json, bool], object]) -> None:
         self._namespaces, self._on_event = namespaces, on_event
         self._stop = threading.Event()
+        self._attempt_over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watch", daemon=True)
 
     def start(self) -> None:
@@ -27,25 +28,33 @@ class Watcher:
 
     def stop(self) -> None:
         self._stop.set()
+        self._attempt_over.set()
         self._thread.join(_RESTART_SECONDS)
 
     def _run(self) -> None:
         while not self._stop.is_set():
             try:
-                asyncio.run(
-                    kopf.operator(
-                        registry=self._registry(),
-                        settings=_settings(),
-                        standalone=True,
-                        clusterwide=not self._namespaces,
-                        namespaces=self._namespaces,
-                        stop_flag=self._stop,
-                    )
-                )
+                asyncio.run(self._attempt())
             except Exception as error:
                 # An API server that is starting up can refuse a valid token, which Kopf takes as final.
-                logger.warning("The watch ended and is restarted: %r", error)
+                # The repr of an aiohttp error has the request's headers, and so the token.
+                logger.warning("The watch ended and is restarted: %s: %s", type(error).__name__, error)
             self._stop.wait(_RESTART_SECONDS)
+
+    async def _attempt(self) -> None:
+        self._attempt_over = threading.Event()
+        try:
+            await kopf.operator(
+                registry=self._registry(),
+                settings=_settings(),
+                standalone=True,
+                clusterwide=not self._namespaces,
+                namespaces=self._namespaces,
+                stop_flag=self._attempt_over,
+            )
+        finally:
+            # Kopf waits for this flag in a thread, which asyncio.run would join for ever.
+            self._attempt_over.set()
 
     def _registry(self) -> kopf.OperatorRegistry:
         registry = kopf.OperatorRegistry()

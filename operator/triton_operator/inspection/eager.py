@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.inspection.arguments import ask_for_examples, name_examples
 from triton_operator.inspection.failures import SKIP_RUN, cause, failed
 from triton_operator.inspection.findings import Example, Findings, Naming
@@ -34,14 +34,13 @@ def load(path: Path) -> torch.nn.Module:
     values = [getattr(source, name) for name in dir(source)]
     classes = [value for value in values if isinstance(value, type) and issubclass(value, torch.nn.Module)]
     if not classes:
-        raise StallingError(Reason.INVALID_ARTIFACT, f"{path.name} has no subclass of nn.Module. Define one.")
+        raise invalid_artifact(f"{path.name} has no subclass of nn.Module. Define one.")
     weights = path.with_suffix(".pt")
     try:
         module = classes[0]()
         module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
     except Exception as error:
-        raise StallingError(
-            Reason.INVALID_ARTIFACT,
+        raise invalid_artifact(
             f"Triton builds the first Module class by name in {path.name}, {classes[0].__name__}, with "
             f"no arguments, and loads the state dict {weights.name} into it. That fails: {cause(error)}. "
             "Make the model's class come first, imported classes included, and upload its state dict.",
@@ -99,7 +98,6 @@ def inspect_positional(caller: Caller, examples: Sequence[Example]) -> Findings:
 
 
 def _needs_torchscript(problem: str) -> StallingError:
-    return StallingError(
-        Reason.INVALID_ARTIFACT,
+    return invalid_artifact(
         f"forward {problem}, which Triton cannot pass. Change it, or export the model as TorchScript.",
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.limits import MIB
 
 _PREFIX = "TRITONBACKEND_"
@@ -29,8 +29,7 @@ def read_library(path: Path, shown: str) -> Library:
     from elftools.elf.elffile import ELFFile
 
     def invalid(problem: str) -> StallingError:
-        return StallingError(
-            Reason.INVALID_ARTIFACT,
+        return invalid_artifact(
             f"{shown} {problem}. Upload a Linux library, built with -shared -fPIC, that exports "
             f'{_PREFIX}{_REQUIRED} as extern "C".',
         )

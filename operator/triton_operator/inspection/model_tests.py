@@ -13,6 +13,7 @@ from triton_operator.inspection.findings import VARIABLE, Findings
 from triton_operator.inspection.samples import DTYPES, Array, data_type_of
 from triton_operator.inspection.subject import Run, attempt
 from triton_operator.modelconfig import ModelConfig, signature_of
+from triton_operator.modelconfig.signature import shapes_agree
 
 
 def run_tests(run: Run, findings: Findings, config: ModelConfig, tests: Sequence[ModelTest]) -> None:
@@ -34,9 +35,7 @@ def _misfit(test: ModelTest, config: ModelConfig) -> str | None:
         return f"it gives the inputs {', '.join(t.name for t in test.inputs)}, not {', '.join(expected)}"
     for tensor in test.inputs:
         wanted = expected[tensor.name]
-        fits = len(tensor.shape) == len(wanted.shape) and all(
-            size in (VARIABLE, given) for size, given in zip(wanted.shape, tensor.shape, strict=True)
-        )
+        fits = shapes_agree(wanted.shape, tensor.shape)
         if not fits or wanted.data_type != ("STRING" if tensor.is_text else tensor.data_type):
             return (
                 f"input {tensor.name!r} is {tensor.data_type} {tensor.shape}, "

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
 
 from triton_operator.api.tensors import DataType
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.inspection.failures import SKIP_RUN, cause
 from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings, Naming, Port
 from triton_operator.inspection.probes import probe
@@ -32,8 +32,7 @@ def load(path: Path, threads: int) -> Any:
     try:
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:
-        raise StallingError(
-            Reason.INVALID_ARTIFACT,
+        raise invalid_artifact(
             f"{path.name} does not load in onnxruntime {onnxruntime.__version__}: "
             f"{cause(error).replace(f'{path.parent}/', '')}. If it is truncated, upload it again. If it has "
             f"external data, point source.uri at the prefix that holds all of its files. {SKIP_RUN}",
@@ -50,8 +49,7 @@ def inspect(session: Any, examples: Sequence[Example], hints: Sequence[Example] 
     inputs = [_port("Input", node) for node in session.get_inputs()]
     outputs = [_port("Output", node) for node in session.get_outputs()]
     if not inputs or not all(port.shape for port in inputs):
-        raise StallingError(
-            Reason.INVALID_ARTIFACT,
+        raise invalid_artifact(
             "The model has no input, or one that is a scalar or of unknown rank, which Triton cannot pass. "
             "Export it with at least one axis on every input.",
         )
@@ -77,7 +75,6 @@ def inspect(session: Any, examples: Sequence[Example], hints: Sequence[Example] 
         # The backend requires exactly the declared shapes of outputs, and [1] for a scalar.
         outputs=tuple(replace(port, shape=port.shape or (1,)) for port in outputs),
         naming=Naming.NAMES,
-        named_outputs=True,
         used_hints=used_hints,
         notes=("Read the names, types and shapes from the file, and ran the model.",),
     )
@@ -85,8 +82,7 @@ def inspect(session: Any, examples: Sequence[Example], hints: Sequence[Example] 
 
 def _port(role: str, node: Any) -> Port:
     if node.type not in _DATA_TYPES:
-        raise StallingError(
-            Reason.INVALID_ARTIFACT,
+        raise invalid_artifact(
             f"{role} {node.name!r} is {node.type}, which cannot be run here. Export it with tensors of "
             f"ordinary types (for scikit-learn, with zipmap=False). {SKIP_RUN}",
         )

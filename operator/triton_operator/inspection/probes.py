@@ -1,5 +1,6 @@
 """From a loaded model to its findings."""
 
+import time
 from collections.abc import Sequence
 
 from triton_operator.inspection.axes import variable_axes
@@ -9,6 +10,8 @@ from triton_operator.inspection.samples import Style, data_type_of
 from triton_operator.inspection.subject import Subject
 
 _MANY_REPEATS = 32
+# Further repeats for a model that is known to draw random numbers, while the time lasts.
+_MOST_REPEATS, _REPEAT_SECONDS = 10_000, 5.0
 
 
 def probe(
@@ -52,8 +55,11 @@ def probe(
 def _is_deterministic(subject: Subject, may_be_random: bool | None) -> bool:
     """Dropout on a small tensor, or before an argmax, often gives the same answer twice."""
     thorough = subject.is_cheap if may_be_random is None else may_be_random
-    inputs = subject.sample()
-    for _ in range(_MANY_REPEATS if thorough else 1 + subject.is_cheap):
+    least = _MANY_REPEATS if thorough else 1 + subject.is_cheap
+    inputs, deadline = subject.sample(), time.process_time() + _REPEAT_SECONDS
+    for repeat in range(_MOST_REPEATS if may_be_random else least):
+        if repeat >= least and time.process_time() > deadline:
+            break
         answer = subject.try_run(inputs)
         if answer is None or not subject.same(subject.answer, answer):
             return False

@@ -1,4 +1,4 @@
-"""Made-up inputs. They are seeded, so that the same model always gets the same findings."""
+"""Made-up inputs. They are seeded, so that findings can be reproduced."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from triton_operator.api.tensors import DataType
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.inspection.findings import Example
 from triton_operator.inspection.samples import Array
 
@@ -31,8 +31,7 @@ def require_supported(examples: Sequence[Example]) -> None:
 
 
 def _unsupported(subject: str, name: str) -> StallingError:
-    return StallingError(
-        Reason.INVALID_ARTIFACT,
+    return invalid_artifact(
         f"{subject} is {name}, which Triton's PyTorch backend cannot pass. "
         "Export the model so that it takes and returns FP32, FP16 or INT64, and converts inside forward.",
     )

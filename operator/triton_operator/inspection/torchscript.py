@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.inspection import traced_inputs, wrapper
 from triton_operator.inspection.arguments import ask_for_examples, name_examples
 from triton_operator.inspection.failures import SKIP_RUN, Rejected, cause, failed
@@ -46,8 +46,7 @@ def load(path: Path) -> Loaded:
     try:
         module = torch.jit.load(path, map_location=device, _extra_files=extra)  # type: ignore[no-untyped-call]
     except Exception as error:
-        raise StallingError(
-            Reason.INVALID_ARTIFACT,
+        raise invalid_artifact(
             f"{path.name} does not load in torch {torch.__version__}: {cause(error)}. If it is damaged, "
             f"upload it again. It may also need custom operators or a newer torch. {SKIP_RUN}",
         ) from error
@@ -70,8 +69,7 @@ def runner(loaded: Loaded, findings: Findings) -> Run:
 def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example] = ()) -> Findings:
     """Runs the module on `examples`, else on what the file recorded, else on `hints`."""
     if not loaded.module._c._has_method("forward") or len(loaded.module.forward.schema.arguments) < 2:
-        raise StallingError(
-            Reason.INVALID_ARTIFACT,
+        raise invalid_artifact(
             "The module has no forward that takes an input, and Triton calls no other. Export it again.",
         )
     schema = loaded.module.forward.schema

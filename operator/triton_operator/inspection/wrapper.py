@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.inspection.arguments import ask_for_examples
 from triton_operator.inspection.findings import Example
 from triton_operator.inspection.tensors import data_type, is_text
@@ -178,7 +178,6 @@ def _literal(value: object) -> str:
 
 
 def _unservable(problem: str) -> StallingError:
-    return StallingError(
-        Reason.INVALID_ARTIFACT,
+    return invalid_artifact(
         f"{problem}, which Triton cannot pass. Export a model whose forward takes and returns tensors.",
     )

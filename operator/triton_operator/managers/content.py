@@ -6,7 +6,7 @@ import zipfile
 from enum import Enum
 from pathlib import Path
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import invalid_artifact
 from triton_operator.limits import MIB
 
 _EXPORT = "Export the model with torch.jit.trace(model.eval(), example).save('model.pt'), or to ONNX."
@@ -80,6 +80,4 @@ def require_content(path: Path, shown: str, expected: str, *accepted: Content) -
     content = content_of(path)
     if content not in accepted:
         advice = f", not {expected}. Upload the right file, or correct spec.format."
-        raise StallingError(
-            Reason.INVALID_ARTIFACT, f"{shown} is {content.value}{'' if content.is_unusable else advice}"
-        )
+        raise invalid_artifact(f"{shown} is {content.value}{'' if content.is_unusable else advice}")

@@ -7,7 +7,7 @@ published under a name that has its digest, and the config's runtime names that.
 import re
 from collections.abc import Iterable
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.inspection.elf import read_library
 from triton_operator.managers.format_manager import FormatManager
 from triton_operator.modelconfig import ModelConfig
@@ -24,8 +24,7 @@ def published_name(backend: str, digests: Iterable[str]) -> str:
 
 
 def missing_library(where: str, backend: str) -> StallingError:
-    return StallingError(
-        Reason.INVALID_ARTIFACT,
+    return invalid_artifact(
         f"{where} has no libtriton_{backend or 'BACKEND'}.so. Upload the library and name its backend in the "
         "config, or set spec.format to other for a backend that is installed in Triton.",
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from triton_operator.api.spec import Format
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import invalid_artifact
 from triton_operator.managers.content import Content, content_of
 from triton_operator.managers.custom import LIBRARY
 from triton_operator.managers.declared import backend_of
@@ -29,10 +29,6 @@ _BY_BACKEND = {
 _BY_FILE = (Format.TORCHSCRIPT, Format.ONNX, Format.TENSORRT, Format.PYTHON)
 _CHECKPOINT = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 _NESTED_MODEL = re.compile(r"([^/]+)/(config\.pbtxt|[0-9]+/.+)", re.DOTALL)
-
-
-def invalid_artifact(message: str) -> StallingError:
-    return StallingError(Reason.INVALID_ARTIFACT, message)
 
 
 def refuse_repository(paths: Collection[str]) -> None:

@@ -10,6 +10,7 @@ from triton_operator.managers.sections import tensor_entries
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.problems import invalid
 from triton_operator.modelconfig.proto import type_name
+from triton_operator.modelconfig.signature import shapes_agree
 
 # Triton's default-max-batch-size.
 _COMPLETED_BATCH_SIZE = 4
@@ -65,7 +66,7 @@ def check_batching(config: ModelConfig, findings: Findings, way_out: str = "") -
 
 def inputs_differ_in_shape(config: ModelConfig, findings: Findings) -> bool:
     pairs = _pairs(config.input, findings.inputs, bind_inputs(_names(config.input), findings))
-    return any(not _compatible(model_shape(entry, config), port.shape) for entry, port in pairs)
+    return any(not shapes_agree(model_shape(entry, config), port.shape) for entry, port in pairs)
 
 
 def check_tensors(config: ModelConfig, findings: Findings) -> list[str]:
@@ -73,7 +74,7 @@ def check_tensors(config: ModelConfig, findings: Findings) -> list[str]:
     notes = []
     for entry, port in _pairs(config.input, findings.inputs, bind_inputs(_names(config.input), findings)):
         shape = model_shape(entry, config)
-        if type_name(entry.data_type) != port.data_type or not _compatible(shape, port.shape):
+        if type_name(entry.data_type) != port.data_type or not shapes_agree(shape, port.shape):
             hint = " If the model takes that too, give it in spec.exampleInputs."
             raise invalid(_difference("input", entry, shape, port) + hint)
         if any(ours == VARIABLE != theirs for ours, theirs in zip(shape, port.shape, strict=True)):
@@ -85,9 +86,9 @@ def check_tensors(config: ModelConfig, findings: Findings) -> list[str]:
         difference = _difference("output", entry, shape, port)
         if type_name(entry.data_type) != port.data_type:
             raise invalid(difference)
-        if not _compatible(shape, port.shape):
+        if not shapes_agree(shape, port.shape):
             # The PyTorch backend ignores an output's dims. They matter if they show that two are swapped.
-            swapped = any(_compatible(shape, other.shape) for other in findings.outputs)
+            swapped = any(shapes_agree(shape, other.shape) for other in findings.outputs)
             if swapped or entry.HasField("reshape") or findings.naming is Naming.NAMES:
                 raise invalid(difference)
             notes.append(difference)
@@ -106,12 +107,6 @@ def _names(entries: Any) -> list[str]:
 
 def _pairs(entries: Any, ports: Sequence[Port], positions: Sequence[int]) -> list[tuple[Any, Port]]:
     return [(entry, ports[position]) for entry, position in zip(entries, positions, strict=True)]
-
-
-def _compatible(first: Sequence[int], second: Sequence[int]) -> bool:
-    return len(first) == len(second) and all(
-        a == b or VARIABLE in (a, b) for a, b in zip(first, second, strict=True)
-    )
 
 
 def _difference(role: str, entry: Any, shape: Sequence[int], port: Port) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import invalid_artifact
 from triton_operator.inspection.findings import MAX_BATCH_SIZE
 from triton_operator.managers.base import TritonModelStorageManager
 from triton_operator.managers.sections import lines
@@ -57,8 +57,7 @@ class FormatManager(TritonModelStorageManager):
         """`files` are those of one version, by their paths in it. `where` names it in messages."""
         for name in cls.required_files(config):
             if name not in files and f"{name}/{cls.filename}" not in files:
-                raise StallingError(
-                    Reason.INVALID_ARTIFACT,
+                raise invalid_artifact(
                     f"{where} has no {name}, which the {cls.backend} backend needs. It has: "
                     f"{', '.join(sorted(files)[:8]) or 'nothing'}. Add it, or name the model's file in "
                     "spec.config.defaultModelFilename.",

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from triton_operator import modelconfig
 from triton_operator.api.spec import MAX_VERSION, Format, Spec
+from triton_operator.errors import invalid_artifact
 from triton_operator.inspection.elf import read_library
 from triton_operator.limits import Limits
 from triton_operator.managers import custom
 from triton_operator.managers.content import Content, content_of
 from triton_operator.managers.declared import backend_of, declared_config, shared_files
-from triton_operator.managers.detection import detect, invalid_artifact, library_name, refuse_repository
+from triton_operator.managers.detection import detect, library_name, refuse_repository
 from triton_operator.managers.formats import MANAGERS
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, VERSION_FOLDER

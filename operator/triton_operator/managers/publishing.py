@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from triton_operator import modelconfig
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.managers.storage_info import ModelStorageInfo
 from triton_operator.repository.files import FILE_MODE, FOLDER_MODE, exchange, flush, flush_tree
 from triton_operator.repository.record import CONFIG
@@ -32,8 +32,7 @@ def staged(live: ModelStorageInfo) -> Iterator[ModelStorageInfo]:
 def publish(staging: ModelStorageInfo, live: ModelStorageInfo, artifacts: Sequence[str]) -> None:
     for name in artifacts:
         if not (staging.model_version_path / name).exists():
-            raise StallingError(
-                Reason.INVALID_ARTIFACT,
+            raise invalid_artifact(
                 f"_save_model did not write {name}, which _get_model_artifacts lists. Make them agree.",
             )
     for path in (staging.model_path, *staging.model_path.rglob("*")):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import invalid_artifact
 from triton_operator.limits import MIB
 from triton_operator.managers.content import Content, require_content
 from triton_operator.managers.format_manager import FormatManager, require_tensors
@@ -30,8 +30,7 @@ class PythonStorageManager(FormatManager):
     def _check_file(cls, path: Path, name: str, shown: str) -> None:
         require_content(path, shown, "Python source", Content.UNKNOWN)
         if not mentions(path, CLASS_NAME, b"import *"):
-            raise StallingError(
-                Reason.INVALID_ARTIFACT,
+            raise invalid_artifact(
                 f"{shown} defines no {CLASS_NAME.decode()}. Define that class for the Python backend, "
                 "or if the file defines an nn.Module, upload its state dict beside it as model.pt.",
             )

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_operator.api.spec import MAX_VERSION, MODEL_NAME_PATTERN
+from triton_operator.api.spec import MAX_VERSION, MODEL_NAME_RULE, is_model_name
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class ModelStorageInfo:
     version: int = 1
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(MODEL_NAME_PATTERN, self.model_name):
-            raise ValueError(f"{self.model_name!r} is no model name; use letters, digits, '_', '.' and '-'")
+        if not is_model_name(self.model_name):
+            raise ValueError(f"{self.model_name!r} is no model name; use {MODEL_NAME_RULE}")
         if not re.fullmatch("[1-9][0-9]*", str(self.version)) or int(self.version) > MAX_VERSION:
             raise ValueError(f"{self.version!r} is no version; use a whole number from 1 to {MAX_VERSION}")
 

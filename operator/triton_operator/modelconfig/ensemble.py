@@ -1,13 +1,13 @@
 """An ensemble's steps: whether they connect, and whether they fit the models that they name."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from triton_operator.modelconfig.problems import Problem, invalid
 from triton_operator.modelconfig.proto import ModelConfig, type_name
-from triton_operator.modelconfig.signature import signature_of
+from triton_operator.modelconfig.signature import shapes_agree, signature_of
 
 LATEST = -1
 
@@ -84,15 +84,11 @@ class _End:
         return (-1, *self.dims) if self.batched else self.dims
 
     def fits(self, other: "_End") -> bool:
-        shapes_match = _match(self.dims, other.dims) or _match(self.shape, other.shape)
+        shapes_match = shapes_agree(self.dims, other.dims) or shapes_agree(self.shape, other.shape)
         return self.data_type == other.data_type and shapes_match
 
     def __str__(self) -> str:
         return f"{self.data_type} {list(self.shape)} as {self.owner}"
-
-
-def _match(left: Sequence[int], right: Sequence[int]) -> bool:
-    return len(left) == len(right) and all(a == b or -1 in (a, b) for a, b in zip(left, right, strict=True))
 
 
 def check_wiring(config: ModelConfig, member_configs: Mapping[str, ModelConfig]) -> None:

@@ -1,6 +1,6 @@
 """What clients see of a model, and which changes break them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,3 +89,10 @@ def _breaks(old: Signature, new: Signature) -> Iterator[str]:
 
 def _covers(wide: tuple[int, ...], narrow: tuple[int, ...]) -> bool:
     return len(wide) == len(narrow) and all(a in (-1, b) for a, b in zip(wide, narrow, strict=True))
+
+
+def shapes_agree(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether some tensor has both shapes, in which -1 is any size."""
+    return len(first) == len(second) and all(
+        a == b or -1 in (a, b) for a, b in zip(first, second, strict=True)
+    )

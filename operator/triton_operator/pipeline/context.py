@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from triton_operator.api.secret import Secret
 from triton_operator.limits import Limits
 from triton_operator.pipeline.executor import Executor
 from triton_operator.pipeline.outcome import Outcome
 from triton_operator.pipeline.settling import Settling
 from triton_operator.repository.volume import Volume
 from triton_operator.serving.fleet import Fleet
-from triton_operator.sources.access import AccessPolicy, Secret
+from triton_operator.sources.access import AccessPolicy
 
 
 class Surroundings(Protocol):

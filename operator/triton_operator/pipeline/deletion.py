@@ -97,7 +97,7 @@ def _remove(record: Record, store: ModelStore, runtime: Runtime) -> None:
         foreign = any(entry.name not in ours for entry in store.live.iterdir())
         destination = store.new_shelf() if foreign else store.new_trash()
         # An adopted config may be the only copy, so no fence takes its place.
-        with taking_away(store, fleet if CONFIG in ours else None, WHOLE):
+        with taking_away(store, fleet, WHOLE, may_fence=CONFIG in ours):
             store.take_down(destination, placeholder=bool(fleet and fleet.polls()))
         if fleet:
             fleet.await_unloaded(store.name, fleet.replicas)

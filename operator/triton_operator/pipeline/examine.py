@@ -1,6 +1,5 @@
 """From a model's files to a config under which it is served correctly, or to the reason why it cannot be."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -13,7 +12,7 @@ from triton_operator.errors import Reason, StallingError
 from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings, Naming
 from triton_operator.limits import Limits
 from triton_operator.managers import fit
-from triton_operator.managers.declared import backend_of, declared_config, shared_files
+from triton_operator.managers.declared import declared_config
 from triton_operator.managers.format_manager import FormatManager
 from triton_operator.managers.formats import manager_for
 from triton_operator.managers.pytorch import RUNTIME
@@ -23,6 +22,7 @@ from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.problems import invalid
 from triton_operator.modelconfig.proto import type_name
 from triton_operator.pipeline.configure import configure, stated_batch_size
+from triton_operator.pipeline.file_checks import check_alternatives, check_files
 from triton_operator.pipeline.inspector import Inspector, example_from
 from triton_operator.sandbox.runner import Sandbox
 
@@ -59,13 +59,14 @@ def examine(
     """`model_dir` may be the folder that Triton is serving, so nothing is written in it."""
     declared = declared_config(bundled_config, spec)
     if declared is None:
-        note = "The bundled config does not parse here, and is passed through with nothing checked."
+        note = "The bundled config does not parse here, and is passed through with nothing checked. "
+        note += "Any spec.tests run on Triton."
         return Examined(bundled_config or "", (note,), {}, False, None)
     manager = manager_for(format, _Location(model_dir.parent, name, version, model_dir))
     folder = model_dir / str(version)
-    _check_files(manager, format, model_dir, folder, declared)
+    check_files(manager, format, model_dir, folder, declared)
     if Check.CONFIG not in spec.skip_checks:
-        _check_alternatives(model_dir, name, limits)
+        check_alternatives(model_dir, name, limits)
 
     inspector = findings = key = None
     if excuse := _why_not_run(manager, format, spec, declared):
@@ -97,7 +98,7 @@ def examine(
 
     replaced = {}
     if inspector and findings:
-        if spec.tests and checked:
+        if spec.tests:
             inspector.test(findings, modelconfig.render(effective), spec.tests)
             notes.append(f"Passed {len(spec.tests)} of {len(spec.tests)} spec.tests before publishing.")
         if format is Format.TORCHSCRIPT and findings.wrapper and not is_wrapped_in(model, findings.wrapper):
@@ -115,46 +116,6 @@ class _Location(ModelStorageInfo):
     @property
     def model_path(self) -> Path:
         return self.folder
-
-
-def _check_files(
-    manager: FormatManager, format: Format, model_dir: Path, folder: Path, declared: ModelConfig
-) -> None:
-    backend = backend_of(declared)
-    if manager.backend and backend not in ("", manager.backend):
-        raise invalid(f"The format is {format}, but the config is for {backend}. Correct one of them.")
-    start = len(f"{folder}/")
-    paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
-    files = {path[start:]: path for path in paths}
-    manager.check_files(files, declared, "The model")
-    for path, field, least_size in shared_files(declared):
-        target = Path(os.path.normpath(model_dir / path))
-        if not (target.is_relative_to(os.path.normpath(model_dir)) and os.path.exists(target)):
-            raise StallingError(
-                Reason.INVALID_ARTIFACT,
-                f"The config's {field} needs {path!r} beside the versions, and the source has no such "
-                "file there. Upload it, or correct the config.",
-            )
-        if least_size and not (target.is_file() and target.stat().st_size >= least_size):
-            raise StallingError(
-                Reason.INVALID_ARTIFACT,
-                f"The config's {field} needs {path!r} to be a file of at least {least_size} bytes. "
-                "Upload the whole file, or correct the dims and the data type.",
-            )
-
-
-def _check_alternatives(model_dir: Path, name: str, limits: Limits) -> None:
-    """Triton takes one of these for the config under --model-config-name. It fills in a missing name."""
-    for path in sorted(filter(Path.is_file, model_dir.glob("configs/*.pbtxt"))):
-        origin = f"configs/{path.name}"
-        text = modelconfig.read_text(path, limits, origin)
-        config = modelconfig.parse(text, origin)
-        if config.name not in ("", name):
-            raise invalid(
-                f"{origin} names the model {config.name!r}, but it is {name!r}. "
-                "Remove that name, or leave the file out with source.exclude."
-            )
-        modelconfig.validate(config, text=text, origin=origin)
 
 
 def _why_not_run(manager: FormatManager, format: Format, spec: Spec, declared: ModelConfig) -> str | None:

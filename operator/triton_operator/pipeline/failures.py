@@ -32,7 +32,14 @@ class FailureMemory:
 
     def recall(self, record: Record | None) -> None:
         failure = record.failure if record else None
-        if failure and failure.key == self._key(failure.reason, failure.members):
+        if record and failure and failure.key == self._key(record, failure.reason, failure.members):
+            raise StallingError(failure.reason, failure.message)
+
+    def uphold(self, record: Record | None) -> None:
+        """While the source cannot be seen, nothing shows that what was refused has been replaced."""
+        failure, stalled = record and record.failure, self._resource.status.condition("Stalled")
+        current = stalled and stalled.observed_generation == self._resource.metadata.generation
+        if failure and stalled and current and failure.message.startswith(stalled.message):
             raise StallingError(failure.reason, failure.message)
 
     def remember(self, error: StallingError, members: tuple[str, ...]) -> None:
@@ -41,11 +48,13 @@ class FailureMemory:
         pinned = error.reason is Reason.CHECKSUM_MISMATCH and source and source.sha256
         if error.reason in _VERDICTS or pinned:
             record = self._store.read() or Record(self._resource.metadata.owner)
-            failure = Failure(self._key(error.reason, members), error.reason, error.message, members)
+            failure = Failure(self._key(record, error.reason, members), error.reason, error.message, members)
             self._store.write(replace(record, failure=failure))
 
-    def _key(self, reason: Reason, members: tuple[str, ...]) -> str:
+    def _key(self, record: Record, reason: Reason, members: tuple[str, ...]) -> str:
         metadata, live = self._resource.metadata, self._store.live
+        # A first version that awaits its withdrawal is as good as gone.
+        present = self._store.exists() and bool(record.current or not record.rollout)
         return hash_value(
             [
                 metadata.owner,
@@ -57,6 +66,6 @@ class FailureMemory:
                 asdict(self._runtime.limits),
                 self._runtime.setup,
                 members_identity(self._runtime.volume, members),
-                self._store.exists() and (reason is not Reason.NAME_CONFLICT or live.lstat().st_ctime_ns),
+                present and (reason is not Reason.NAME_CONFLICT or live.lstat().st_ctime_ns),
             ]
         )

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,7 +18,7 @@ from triton_operator.errors import Reason, StallingError
 from triton_operator.inspection.failures import failed
 from triton_operator.inspection.findings import Example, Findings
 from triton_operator.limits import Limits
-from triton_operator.release import release
+from triton_operator.release import releases
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.files import FILE_MODE
 from triton_operator.sandbox.runner import Sandbox
@@ -142,5 +141,5 @@ def _adapter() -> TypeAdapter[Findings]:
 
 @cache
 def _runtime() -> list[object]:
-    """Findings made with another torch, or without the GPU, say little about this one."""
-    return [release(), version("torch"), any(Path("/dev").glob("nvidia*"))]
+    """Findings made with another runtime, or without the GPU, say little about this one."""
+    return [*releases(), any(Path("/dev").glob("nvidia*"))]

@@ -24,14 +24,18 @@ from triton_operator.sources.listing import Listing, list_source
 
 
 def look_at_source(
-    resource: TritonModel, policy: AccessPolicy, limits: Limits, surroundings: Surroundings
+    resource: TritonModel,
+    policy: AccessPolicy,
+    limits: Limits,
+    surroundings: Surroundings,
+    cancel: Cancellation,
 ) -> tuple[Access, Listing] | tuple[None, None]:
     source = resource.spec.source
     if source is None:
         return None, None
     secret = surroundings.secret(source.secret_ref.name) if source.secret_ref else None
     access = resolve_access(source, secret, policy)
-    return access, list_source(source, access, limits)
+    return access, list_source(source, access, limits, cancel)
 
 
 def is_deployed(store: ModelStore, revision: Revision) -> bool:
@@ -97,7 +101,9 @@ class Observer:
     def observe_source(self) -> None:
         policy, limits = self.runtime.policy, self.runtime.limits
         try:
-            self.access, self.listing = look_at_source(self.resource, policy, limits, self.surroundings)
+            self.access, self.listing = look_at_source(
+                self.resource, policy, limits, self.surroundings, self.cancel
+            )
         except ModelError as error:
             self.note(source_error=error)
         self.note(source_seen=self.resource.spec.source is not None)

@@ -1,10 +1,9 @@
 """Who may change a model's directory."""
 
-import re
 from dataclasses import replace
 
 from triton_operator.api.resource import ADOPT, TritonModel
-from triton_operator.api.spec import MAX_MODEL_NAME, MODEL_NAME_PATTERN
+from triton_operator.api.spec import MODEL_NAME_RULE, is_model_name
 from triton_operator.errors import Reason, StallingError
 from triton_operator.pipeline.compatibility import lenient_parse
 from triton_operator.pipeline.context import Surroundings
@@ -13,12 +12,11 @@ from triton_operator.repository.store import ModelStore
 
 
 def check_name(name: str) -> None:
-    # "stats" is one of Triton's routes.
-    if not re.fullmatch(MODEL_NAME_PATTERN, name) or len(name) > MAX_MODEL_NAME or name == "stats":
+    if not is_model_name(name):
         raise StallingError(
             Reason.INVALID_CONFIG,
-            f"Triton cannot serve a model named {name!r}. Re-create the resource with a spec.modelName of at most "
-            f"{MAX_MODEL_NAME} letters, digits and ._- other than 'stats'.",
+            f"Triton cannot serve a model named {name!r}. "
+            f"Re-create the resource with a spec.modelName of {MODEL_NAME_RULE}.",
         )
 
 

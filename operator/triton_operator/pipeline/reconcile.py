@@ -14,6 +14,7 @@ from triton_operator.pipeline.observe import Observer, is_deployed
 from triton_operator.pipeline.outcome import Activity, Outcome
 from triton_operator.pipeline.plan import Work, plan
 from triton_operator.pipeline.prepare import PrepareRequest
+from triton_operator.pipeline.rollout import WithdrawalDelayed
 from triton_operator.pipeline.status import DIGEST_PREFIX
 from triton_operator.pipeline.steps import plan_change
 from triton_operator.repository.record import Record, Revision
@@ -22,13 +23,15 @@ from triton_operator.serving.loading import NotNoticed
 
 _SOURCE_REASONS = (Reason.SOURCE_NOT_FOUND, Reason.SOURCE_UNREACHABLE, Reason.ACCESS_DENIED)
 # These say nothing against what was downloaded so far.
-_RESUMABLE = (Reason.ACCESS_DENIED, Reason.JOB_FAILED)
+_RESUMABLE = (*_SOURCE_REASONS, Reason.JOB_FAILED)
+# The source was seen, and what it holds is refused.
+_REFUSED_UPLOAD = (Reason.INVALID_ARTIFACT, Reason.LIMIT_EXCEEDED)
 
 
 def reconcile(
     resource: TritonModel, runtime: Runtime, surroundings: Surroundings, cancel: Cancellation
 ) -> Outcome:
-    """Raises only Cancelled and VolumeBusy. Every failure of the model is in the outcome."""
+    """Every failure of the model is in the outcome. Those of the operator, and Cancelled, are raised."""
     return _Pass(resource, runtime, surroundings, cancel).run()
 
 
@@ -67,6 +70,10 @@ class _Pass(Observer):
         intact = self.outcome.deployed and not self.drift
         work = plan(current, self.spec_digest, self.fingerprint, intact=intact)
         source_error = self.outcome.source_error
+        if source_error:
+            if source_error.reason in _REFUSED_UPLOAD:
+                raise source_error
+            failures.uphold(record)
         if current and work is Work.NONE:
             self.note(up_to_date=True, depends_on=self.outcome.depends_on | set(current.members))
             if not source_error:
@@ -179,6 +186,9 @@ class _Pass(Observer):
         try:
             self.publisher.finish(record)
         except NotNoticed:
+            raise
+        except WithdrawalDelayed as delayed:
+            failures.remember(delayed.verdict, target.members)
             raise
         except StallingError as error:
             self._give_up(error, failures, target.members)

@@ -19,17 +19,20 @@ from triton_operator.serving.fleet import Fleet
 
 
 @contextmanager
-def taking_away(store: ModelStore, fleet: Fleet | None, name: str) -> Iterator[None]:
+def taking_away(
+    store: ModelStore, fleet: Fleet | None, name: str, *, may_fence: bool = True
+) -> Iterator[None]:
     """`name` is a version folder, or WHOLE. After an error the fence stays, for the next attempt."""
-    if fleet and (store.live / name).is_dir() and (store.live / CONFIG).is_file() and fleet.polls():
+    if fleet and (store.live / name).is_dir() and fleet.polls():
         found = outline(store.live)
         config = lenient_parse(found.config)
         leaving = set(found.versions) if name == WHOLE else {int(name)}
+        named = served_versions(config, found.versions) & leaving
         staying = served_versions(config, found.versions.keys() - leaving)
         # A fence around everything also stops a fresh server, so a directory that has loaded gets none.
-        settled = name == WHOLE and fleet.pollers_serve(store.name, served_versions(config, leaving))
-        if fence.is_up(store) or not settled:
+        loaded = name == WHOLE and fleet.pollers_serve(store.name, named)
+        if named and not loaded and may_fence and (store.live / CONFIG).is_file():
             fence.put_up(store, serving_only(found.config_file, sorted(staying)))
-            fleet.await_released(store.name, leaving, replaced=bool(staying))
+        fleet.await_released(store.name, leaving, staying if fence.is_up(store) or not named else set())
     yield
     fence.lift(store)

@@ -23,6 +23,14 @@ from triton_operator.serving.loading import Expectation, NotNoticed
 ROLLED_BACK = "RolledBack"
 
 
+class WithdrawalDelayed(TransientError):
+    """The change has failed, but cannot be taken back yet."""
+
+    def __init__(self, verdict: StallingError, delay: TransientError) -> None:
+        super().__init__(delay.reason, f"{verdict} The change is being withdrawn. {delay}")
+        self.verdict = verdict
+
+
 class Publisher:
     def __init__(
         self,
@@ -35,6 +43,7 @@ class Publisher:
         self._store, self._runtime, self._surroundings = store, runtime, surroundings
         self._fleet = runtime.fleet
         self._tests, self._cancel = tests, cancel
+        self._guard = partial(taking_away, store, self._fleet)
 
     def audience(self) -> Audience:
         if not self._fleet:
@@ -64,7 +73,7 @@ class Publisher:
         rollout = record.rollout
         try:
             while True:
-                journal.apply(self._store, rollout)
+                journal.apply(self._store, rollout, self._guard)
                 if verify:
                     self._verify(rollout)
                 if rollout.stage == len(rollout.stages) - 1:
@@ -79,7 +88,10 @@ class Publisher:
         except NotNoticed:
             raise
         except StallingError as error:
-            record = self.withdraw(record)
+            try:
+                record = self.withdraw(record)
+            except TransientError as delay:
+                raise WithdrawalDelayed(error, delay) from None
             if second_try := self._second_try(record, rollout):
                 return self.finish(self.begin(record, second_try))
             restored = (
@@ -95,7 +107,7 @@ class Publisher:
             if record.current is None:
                 self._fleet.unload(self._store.name)
             self._fleet.forget(self._store.name)
-        record = journal.undo(self._store, record, partial(taking_away, self._store, self._fleet))
+        record = journal.undo(self._store, record, self._guard)
         self._store.prune_originals(record)
         # Not cancellable, and not left to a later pass: a suspended or deleted resource has none.
         if self._fleet and record.current and record.current.number:
@@ -141,7 +153,9 @@ class Publisher:
         previous = record.previous_signature
         if record.current and signature_digest(record.current) != signature_digest(target):
             previous = signature_digest(record.current)
-        record = self._store.write(replace(record, current=target, rollout=None, previous_signature=previous))
+        record = self._store.write(
+            replace(record, current=target, rollout=None, failure=None, previous_signature=previous)
+        )
         self._store.discard(self._store.staging)
         self._store.prune_originals(record)
         return record

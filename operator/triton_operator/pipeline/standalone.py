@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from triton_operator.api.manifests import Manifests
 from triton_operator.api.resource import TritonModel
+from triton_operator.api.secret import Secret
 from triton_operator.api.status import Status
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
@@ -12,7 +13,6 @@ from triton_operator.pipeline.context import Runtime
 from triton_operator.pipeline.outcome import Outcome
 from triton_operator.pipeline.reconcile import reconcile
 from triton_operator.pipeline.status import summarise, suspended
-from triton_operator.sources.access import Secret
 
 _PARALLEL_PASSES = 4
 _ROUNDS_WITHOUT_PROGRESS = 2
@@ -34,7 +34,7 @@ class FileSurroundings:
                 f"The files have no Secret {name!r} in namespace {namespace}. "
                 "Add it with -f, or remove secretRef and set the AWS_* variables.",
             )
-        return Secret(found.name, found.data, found.annotations)
+        return found
 
     def claimants(self, model: str) -> list[str]:
         return [each.metadata.owner for each in self._manifests.models if each.model_name == model]

@@ -1,4 +1,4 @@
-"""Turns an outcome into a status. Pure, so that an unchanged outcome costs no write."""
+"""Turns an outcome into a status. An unchanged outcome gives the same one, and so costs no write."""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple

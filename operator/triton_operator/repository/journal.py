@@ -5,8 +5,18 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from triton_operator.repository import files
-from triton_operator.repository.record import CONFIG, Placed, Record, Revision, Rollout, Stage, Swap, encode
+from triton_operator.repository import fence, files
+from triton_operator.repository.record import (
+    CONFIG,
+    VERSION_FOLDER,
+    Placed,
+    Record,
+    Revision,
+    Rollout,
+    Stage,
+    Swap,
+    encode,
+)
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.swap import JournalMismatch, inode_of, install
 
@@ -15,7 +25,7 @@ WHOLE = ""
 _RESERVE = "reserve"
 
 Guard = Callable[[str], AbstractContextManager[object]]
-"""Surrounds the renames that take away a version folder, or WHOLE, during an undo."""
+"""Surrounds the renames that take away a version folder, or WHOLE."""
 
 
 @dataclass(frozen=True)
@@ -88,18 +98,40 @@ def _keep_originals(store: ModelStore) -> None:
             os.rename(path, store.originals / path.name)
 
 
-def apply(store: ModelStore, rollout: Rollout, guard: Guard = nullcontext) -> None:
+def apply(store: ModelStore, rollout: Rollout, guard: Guard) -> None:
     """Finishes the renames of the current stage, in the journal's direction."""
-    swaps = rollout.stages[rollout.stage].swaps
-    for swap in reversed(swaps) if rollout.undoing else swaps:
-        arriving, leaving = (swap.old, swap.new) if rollout.undoing else (swap.new, swap.old)
-        takes_away = swap.name == WHOLE or (swap.name.isdigit() and arriving.inode is None)
-        try:
-            with guard(swap.name) if takes_away else nullcontext():
-                install(store.live / swap.name, arriving, leaving, store.state)
-        except JournalMismatch:
-            if not rollout.undoing:
-                raise
+    for swap in _in_order(rollout):
+        with guard(swap.name) if _needs_guard(rollout, swap) else nullcontext():
+            _install(store, rollout, swap)
+
+
+def recover(store: ModelStore, rollout: Rollout) -> None:
+    """Like `apply`, but stops before anything that only the model's pass can take away safely."""
+    for swap in _in_order(rollout):
+        if _needs_guard(rollout, swap) and (store.live / swap.name).is_dir():
+            return
+        _install(store, rollout, swap)
+
+
+def _in_order(rollout: Rollout) -> tuple[Swap, ...]:
+    return rollout.stages[rollout.stage].swaps[:: -1 if rollout.undoing else 1]
+
+
+def _needs_guard(rollout: Rollout, swap: Swap) -> bool:
+    """A version that makes way for another is not guarded: it has to serve until that one has loaded."""
+    is_version = VERSION_FOLDER.fullmatch(swap.name) is not None
+    if rollout.undoing:
+        return swap.name == WHOLE or (is_version and swap.old.inode is None)
+    return is_version and swap.new.inode is None and not rollout.stages[rollout.stage].serves
+
+
+def _install(store: ModelStore, rollout: Rollout, swap: Swap) -> None:
+    arriving, leaving = (swap.old, swap.new) if rollout.undoing else (swap.new, swap.old)
+    try:
+        install(store.live / swap.name, arriving, leaving, store.state)
+    except JournalMismatch:
+        if not rollout.undoing:
+            raise
 
 
 def undo(store: ModelStore, record: Record, guard: Guard) -> Record:
@@ -110,4 +142,5 @@ def undo(store: ModelStore, record: Record, guard: Guard) -> Record:
         rollout = replace(record.rollout, stage=stage, undoing=True)
         store.write(replace(record, rollout=rollout))
         apply(store, rollout, guard)
+    fence.lift(store)
     return store.write(replace(record, rollout=None))

@@ -51,7 +51,7 @@ def install(live: Path, arriving: Placed, leaving: Placed, state: Path) -> None:
     if arriving.inode is None:
         os.rename(live, aside)
     else:
-        _touch(source)
+        _touch(source, live)
         if present is None:
             os.rename(source, live)
         else:
@@ -79,9 +79,15 @@ def link_aside(live: Path, aside: Path) -> None:
         os.rename(live, aside)
 
 
-def _touch(entry: Path) -> None:
-    """Triton ignores a tree that is no newer than the one it has loaded, and still answers 200."""
-    for path in (entry, *(entry.iterdir() if entry.is_dir() else ())):
+def _touch(entry: Path, live: Path) -> None:
+    """Triton ignores a tree that is no newer than the one it has loaded, and still answers 200.
+
+    A version that has no namesake in the directory that it replaces is left alone, which spares it a reload.
+    """
+    children = list(entry.iterdir()) if entry.is_dir() else []
+    if live.is_dir():
+        children = [path for path in children if path.name.isdigit() and (live / path.name).exists()]
+    for path in (entry, *children):
         status = path.lstat()
         # Only the ctime moves: the record has the mtime. An adopted file may belong to another user.
         with suppress(PermissionError):

@@ -17,7 +17,7 @@ from typing import IO
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
-from triton_operator.repository import fence, journal
+from triton_operator.repository import journal
 from triton_operator.repository.record import Record
 from triton_operator.repository.store import STATE_FOLDER, STATE_PARTS, ModelStore
 from triton_operator.repository.swap import JournalMismatch, inode_of
@@ -135,8 +135,8 @@ class Volume:
                     self._index(store.name, record)
                     findings |= {revision.inspection_key for revision in record.revisions}
                     # Not left to the model's pass, which may never come: a folder is absent between two renames.
-                    if record.rollout and not fence.is_up(store):
-                        journal.apply(store, record.rollout)
+                    if record.rollout:
+                        journal.recover(store, record.rollout)
             except (StallingError, JournalMismatch, OSError) as error:
                 logger.warning("The model %s is left to its own pass: %s", store.name, error)
         for path in (self.state / "inspections").iterdir():

@@ -27,6 +27,8 @@ from triton_operator.sandbox.tasks import Ending, Order, Reply, Task
 
 log = logging.getLogger(__name__)
 
+_SLOTS = 2
+_IDLE_SECONDS = 300.0
 _POLL_SECONDS = 0.05
 _MAX_MESSAGE = 2000
 _SCRATCH_BYTES = 64 * MIB
@@ -76,11 +78,8 @@ class _Server:
 class Sandbox:
     """Runs users' models in confined processes. One serves a whole process, from any thread."""
 
-    def __init__(
-        self, mode: SandboxMode, limits: Limits, *, slots: int = 2, idle_seconds: float = 300
-    ) -> None:
+    def __init__(self, mode: SandboxMode, limits: Limits) -> None:
         self._mode, self._limits = SandboxMode(mode), limits
-        self._slots, self._idle_seconds = slots, idle_seconds
         self._changed = threading.Condition()
         self._held: set[object] = set()
         self._servers: dict[str, _Server] = {}
@@ -92,7 +91,7 @@ class Sandbox:
     def slot(self, key: object, cancel: Cancellation) -> Iterator[None]:
         """Hold one around `run`. Holders of equal keys take turns, so the second finds the first's result."""
         with self._changed:
-            while key in self._held or len(self._held) >= self._slots:
+            while key in self._held or len(self._held) >= _SLOTS:
                 cancel.check()
                 self._changed.wait(_POLL_SECONDS)
             self._held.add(key)
@@ -137,7 +136,7 @@ class Sandbox:
         if self._idle_timer:
             self._idle_timer.cancel()
         if self._servers and not self._held:
-            self._idle_timer = threading.Timer(self._idle_seconds, self._close_if_idle)
+            self._idle_timer = threading.Timer(_IDLE_SECONDS, self._close_if_idle)
             self._idle_timer.daemon = True
             self._idle_timer.start()
 

@@ -129,20 +129,27 @@ class Fleet:
         """Waits for commanded loads. Taking away a Python version that is loading hangs the server."""
         self._await_loads(model, None, self._reachable(commanded=True), 0)
 
-    def await_released(self, model: str, versions: set[int], *, replaced: bool) -> None:
-        """Waits for polling servers to finish with versions that the config no longer names."""
+    def await_released(self, model: str, leaving: set[int], staying: set[int]) -> None:
+        """Waits for polling servers to finish with versions that the config now passes over for `staying`."""
+
+        def moved_on(replica: Replica) -> bool:
+            states = replica.versions(model)
+            return not replica.ready_versions(model) & leaving or any(
+                states[number].state == "LOADING" or states[number].failed for number in staying & set(states)
+            )
+
         pollers = self._reachable(commanded=False)
-        if replaced:
-            # The index shows no reload of a served version. That it was unloaded proves that none is running.
-            self._await(pollers, lambda replica: not replica.ready_versions(model) & versions)
-        self._await_loads(model, versions, pollers, _SCAN_SECONDS)
+        if staying:
+            # The index shows no reload of a served version. Polls take turns, so a later one proves its end.
+            self._await(pollers, moved_on, patient=True)
+        self._await_loads(model, leaving, pollers, _SCAN_SECONDS)
 
     def _await_loads(self, model: str, versions: set[int] | None, among: list[Replica], hold: float) -> None:
         def idle(replica: Replica) -> bool:
             busy = loading.versions_loading(replica, model)
             return not (busy if versions is None else busy & versions)
 
-        for replica in self._await(among, idle, hold):
+        for replica in self._await(among, idle, hold=hold):
             raise _pending(
                 f"Triton at {replica.url} is still loading {model!r}, which cannot be taken away meanwhile. "
                 "If the load hangs, restart that server"
@@ -165,10 +172,17 @@ class Fleet:
 
         self._await(among, unloaded)
 
-    def _await(self, among: list[Replica], done: Callable[[Replica], bool], hold: float = 0) -> list[Replica]:
+    def _await(
+        self,
+        among: list[Replica],
+        done: Callable[[Replica], bool],
+        *,
+        hold: float = 0,
+        patient: bool = False,
+    ) -> list[Replica]:
         """Waits a while for all that are reachable to be done for `hold` seconds. Returns those that are not."""
         since = time.monotonic()
-        deadline = since + min(_UNLOAD_SECONDS, self._load_timeout)
+        deadline = since + (self._load_timeout if patient else min(_UNLOAD_SECONDS, self._load_timeout))
         while True:
             asked, waiting = time.monotonic(), []
             for replica in among:

@@ -21,7 +21,7 @@ _CODES = {
 def run_tests(replica: Replica, model: str, version: int, tests: Sequence[ModelTest]) -> None:
     for test in tests:
         try:
-            problem = test.mismatch(_infer(replica, model, version, test.inputs))
+            problem = test.mismatch(_infer(replica, model, version, test))
         except (Refused, OverflowError) as error:
             problem = str(error)
         if problem:
@@ -31,8 +31,9 @@ def run_tests(replica: Replica, model: str, version: int, tests: Sequence[ModelT
             )
 
 
-def _infer(replica: Replica, model: str, version: int, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    payloads = [_pack(tensor) for tensor in inputs]
+def _infer(replica: Replica, model: str, version: int, test: ModelTest) -> dict[str, Tensor]:
+    """Only values that the test compares are unpacked, so that its own size bounds the memory they take."""
+    payloads = [_pack(tensor) for tensor in test.inputs]
     described = [
         {
             "name": tensor.name,
@@ -40,16 +41,19 @@ def _infer(replica: Replica, model: str, version: int, inputs: Sequence[Tensor])
             "shape": tensor.shape,
             "parameters": {"binary_data_size": len(payload)},
         }
-        for tensor, payload in zip(inputs, payloads, strict=True)
+        for tensor, payload in zip(test.inputs, payloads, strict=True)
     ]
     # A test is a whole sequence of one request, which stateless models ignore.
     parameters = {
-        "binary_data_output": True,
         "sequence_id": 2**62,
         "sequence_start": True,
         "sequence_end": True,
     }
-    header = json.dumps({"inputs": described, "parameters": parameters}).encode()
+    wanted = [
+        {"name": name, "parameters": {"binary_data": True}} for name in {each.name for each in test.outputs}
+    ]
+    compared = [(tensor.name, tensor.shape) for tensor in test.outputs if tensor.data is not None]
+    header = json.dumps({"inputs": described, "outputs": wanted, "parameters": parameters}).encode()
     response = replica.request(
         "POST",
         f"models/{quote(model)}/versions/{version}/infer",
@@ -61,7 +65,9 @@ def _infer(replica: Replica, model: str, version: int, inputs: Sequence[Tensor])
     outputs = {}
     for output in json.loads(response.data[:offset])["outputs"]:
         size = output.get("parameters", {}).get("binary_data_size", 0)
-        data = _unpack(output["datatype"], response.data[offset : offset + size])
+        data = None
+        if (output["name"], output["shape"]) in compared:
+            data = _unpack(output["datatype"], response.data[offset : offset + size])
         offset += size
         outputs[output["name"]] = Tensor.model_construct(
             name=output["name"], data_type=output["datatype"], shape=output["shape"], data=data

@@ -79,11 +79,19 @@ def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancell
         states = replica.versions(wanted.model)
         waited = time.monotonic() - started
         overdue = waited > min(timeout, _NOTICE_SECONDS)
+        # One load holds up all polling.
+        held_up = overdue and any(
+            each.state == "LOADING" for others in replica.index().values() for each in others.values()
+        )
         for number in wanted.versions:
             state = states.get(number)
             if state and state.state == "LOADING":
                 noticed = replica.seen_polling = True
-            elif state and state.failed and (noticed or overdue or state != stale.get(number)):
+            elif (
+                state
+                and state.failed
+                and (noticed or (overdue and not held_up) or state != stale.get(number))
+            ):
                 raise _failed(replica, wanted, state.reason)
         reloading = wanted.marker and wanted.version in states and states[wanted.version].state == "READY"
         if reloading and waited > timeout:
@@ -96,9 +104,7 @@ def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancell
         if noticed and waited > timeout:
             raise Busy(f"Triton at {replica.url} is still loading version {wanted.version}")
         if overdue and not noticed and not reloading:
-            if replica.seen_polling or any(
-                each.state == "LOADING" for others in replica.index().values() for each in others.values()
-            ):
+            if replica.seen_polling or held_up:
                 raise Busy(f"Triton at {replica.url} has not polled version {wanted.version} yet")
             raise NotNoticed(
                 Reason.LOAD_FAILED,

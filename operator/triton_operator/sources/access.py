@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from triton_operator.api.secret import Secret
 from triton_operator.api.spec import Source
 from triton_operator.errors import Reason, StallingError
-from triton_operator.sources.secrets import Secret, Settings, parse_settings, read_mounted, read_secret
-
-__all__ = ["Access", "AccessPolicy", "Secret", "resolve_access"]
+from triton_operator.sources.secrets import Settings, parse_settings, read_mounted, read_secret
 
 REGION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _ENDPOINT = re.compile(
@@ -70,17 +69,13 @@ class Access:
 
 
 def resolve_access(source: Source, secret: Secret | None, policy: AccessPolicy) -> Access:
+    """`secret` is the one that the source refers to, if it refers to any."""
     reference = source.secret_ref
-    if reference and secret is None:
-        raise StallingError(
-            Reason.SECRET_NOT_FOUND,
-            f"Secret {reference.name} does not exist. Create it in the resource's namespace.",
-        )
     theirs = read_secret(secret, reference.key if reference else None) if secret else Settings()
     ours = _operator_settings(policy)
     chosen = (source.endpoint or "").strip() or theirs.endpoint
     endpoint = _normalise(chosen, https=theirs.https) if chosen else ours.endpoint
-    _require_allowed(endpoint or _AWS, source.bucket, policy)
+    _require_allowed(endpoint or _AWS, source.bucket, policy, ours.endpoint)
     at_home = endpoint == ours.endpoint or bool(not ours.endpoint and AWS_ENDPOINT.fullmatch(endpoint or ""))
 
     borrowed = not (theirs.access_key or theirs.anonymous)
@@ -104,6 +99,11 @@ def resolve_access(source: Source, secret: Secret | None, policy: AccessPolicy) 
         virtual_hosts=addressing.virtual_hosts,
         identity=f"Secret {secret.name}" if secret and not borrowed else Access.identity,
     )
+
+
+def check_policy(policy: AccessPolicy) -> None:
+    """For start-up: later, a mistake here would be reported on every tenant's resources."""
+    _region(_operator_settings(policy).region)
 
 
 def _operator_settings(policy: AccessPolicy) -> Settings:
@@ -156,7 +156,7 @@ def _region(region: str | None) -> str | None:
     return region
 
 
-def _require_allowed(endpoint: str, bucket: str, policy: AccessPolicy) -> None:
+def _require_allowed(endpoint: str, bucket: str, policy: AccessPolicy, own_endpoint: str | None) -> None:
     # The path is left out, or https://*.example.com would match https://other.test/.example.com.
     scheme, _, host = endpoint.split("/")[:3]
     spellings = [host, f"{scheme}//{host}"]
@@ -170,6 +170,13 @@ def _require_allowed(endpoint: str, bucket: str, policy: AccessPolicy) -> None:
     if policy.allowed_buckets and not any(fnmatchcase(bucket, glob) for glob in policy.allowed_buckets):
         raise _denied(
             f"The bucket {bucket} is not allowed. Ask the administrator to add it with --allowed-bucket."
+        )
+    # The store would take the endpoint's path for the bucket.
+    has_path = endpoint != f"{scheme}//{host}"
+    if policy.allowed_buckets and has_path and endpoint not in (own_endpoint, *policy.allowed_endpoints):
+        raise _denied(
+            f"The endpoint {endpoint} has a path, which could name a bucket that is not allowed. Remove the path, "
+            "or ask the administrator to add that whole URL with --allowed-endpoint."
         )
 
 

@@ -17,7 +17,7 @@ from typing import IO, Any, cast
 
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import invalid_artifact
 from triton_operator.limits import MIB, Limits
 from triton_operator.repository.digest import PART_SIZE, FileEntry, combine
 from triton_operator.repository.files import FILE_MODE, copy_file, require_space
@@ -31,7 +31,9 @@ _OTHER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".7z", ".
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
 _TORCH_RECORDS = re.compile(r"[^/]+/(data\.pkl|\.data/version|archive_format)")
 _INDEX_BYTES_PER_FILE = 512
-_ENCRYPTED, _UTF8_NAME, _UNICODE_PATH_FIELD = 0x1, 0x800, 0x7075
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+# The header, and one block of extended fields with its own header.
+_USUAL_TAR_HEADER = 3 * tarfile.BLOCKSIZE
 _DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -99,12 +101,12 @@ def unpack(
             evident = True
             stream.seek(0)
             tar = stack.enter_context(tarfile.TarFile(fileobj=stream, encoding="utf-8"))
-            return _extract(plan(_tar_members(tar, stream), source, limits), _tar_opener(tar), root, cancel)
+            members = _tar_members(tar, stream, largest_index)
+            return _extract(plan(members, source, limits), _tar_opener(tar), root, cancel)
         except _DAMAGE as error:
             if not evident:
                 return None
-            raise StallingError(
-                Reason.INVALID_ARTIFACT,
+            raise invalid_artifact(
                 f"{source.uri} cannot be unpacked: {str(error)[:300] or 'it is damaged'}. "
                 "Pack it as tar, tar.gz or zip and upload it again.",
             ) from None
@@ -125,16 +127,13 @@ def _require_whole_index(zipped: zipfile.ZipFile, file: IO[bytes]) -> None:
         raise ValueError("its index is damaged")
 
 
-def _decode(name: bytes) -> str:
-    """macOS and Linux write UTF-8 without saying so, and Windows its OEM code page."""
-    try:
-        return name.decode()
-    except UnicodeDecodeError:
-        return name.decode("cp437")
-
-
-def _tar_members(tar: tarfile.TarFile, stream: IO[bytes]) -> Iterator[Member]:
+def _tar_members(tar: tarfile.TarFile, stream: IO[bytes], header_budget: int) -> Iterator[Member]:
     for index, info in enumerate(tar):
+        # tarfile keeps every header in memory, each with its own copy of the global fields.
+        info.pax_headers = {}
+        header_budget -= max(0, info.offset_data - info.offset - _USUAL_TAR_HEADER)
+        if header_budget < 0:
+            raise ValueError("its headers are too large")
         if info.type == b"V":  # GNU tar's --label
             continue
         kinds: dict[Kind, bool] = {
@@ -143,10 +142,8 @@ def _tar_members(tar: tarfile.TarFile, stream: IO[bytes]) -> Iterator[Member]:
             "symlink": info.issym(),
             "hardlink": info.islnk(),
         }
-        name, target = (
-            _decode(text.encode("utf-8", "surrogateescape")) for text in (info.name, info.linkname)
-        )
-        yield Member(index, name, next((kind for kind in kinds if kinds[kind]), "special"), info.size, target)
+        kind: Kind = next((kind for kind in kinds if kinds[kind]), "special")
+        yield Member(index, info.name, kind, info.size, info.linkname)
     # tarfile takes a damaged or missing header for the end, and gzip checks its CRC only at its own end.
     if stream.tell() != tar.offset + tarfile.BLOCKSIZE:
         raise ValueError("it is cut short")
@@ -169,22 +166,16 @@ def _zip_members(zipped: zipfile.ZipFile) -> Iterator[Member]:
             raise ValueError(f"{name!r} is compressed with {method}, not deflate")
         if stat.S_ISLNK(info.external_attr >> 16):
             with zipped.open(info) as link:
-                yield Member(index, name, "symlink", 0, _decode(link.read(4096)))
+                yield Member(index, name, "symlink", 0, link.read(4096).decode(errors="surrogateescape"))
         else:
             yield Member(index, name, "file", info.file_size)
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 without setting the flag, and zipfile then takes the bytes for code page 437."""
     if info.flag_bits & _UTF8_NAME:
         return info.orig_filename
-    legacy, extra = info.orig_filename.encode("cp437"), info.extra
-    # WinRAR, 7-Zip and Info-ZIP add the real name to one in a local code page.
-    while len(extra) >= 4:
-        field, size = struct.unpack_from("<HH", extra)
-        if field == _UNICODE_PATH_FIELD and size > 5 and extra[5:9] == struct.pack("<I", zlib.crc32(legacy)):
-            return _decode(extra[9 : 4 + size])
-        extra = extra[4 + size :]
-    return _decode(legacy)
+    return info.orig_filename.encode("cp437").decode(errors="surrogateescape")
 
 
 def _zip_opener(zipped: zipfile.ZipFile) -> Callable[[Member], IO[bytes]]:

@@ -14,7 +14,8 @@ from awscrt.http import HttpHeaders, HttpRequest
 
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
 from triton_operator.sources.access import AWS_ENDPOINT, REGION, Access
-from triton_operator.sources.connections import Abort, Interrupted, Origin, Reply, exchange
+from triton_operator.sources.connections import Abort, Reply, exchange
+from triton_operator.sources.dialing import Interrupted, Origin
 
 T = TypeVar("T")
 
@@ -25,7 +26,8 @@ STALL_SECONDS = 20.0
 TRANSFER_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
 
 _MAX_DOCUMENT = 16 << 20
-_BUSY_STATUSES = {408, 429, 500, 502, 503, 504}
+# 501 is how a store says that it lacks a feature.
+_BUSY_STATUSES = {408, 429, *range(500, 600)} - {501}
 _RENEW = "The temporary credentials have expired or are not valid: renew them."
 _FIXES = {
     "InvalidAccessKeyId": "The store does not know the access key: check it and the endpoint.",

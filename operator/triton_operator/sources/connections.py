@@ -3,34 +3,30 @@
 http.client is used directly: it reads into a caller's buffer, at a fraction of botocore's cost a request.
 """
 
-import base64
 import re
 import socket
-import ssl
 import threading
 import time
-import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import lru_cache
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from urllib.parse import SplitResult, unquote, urlsplit
+from http.client import HTTPException, HTTPResponse
 
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import Reason, StallingError
+from triton_operator.sources.dialing import (
+    Interrupted,
+    Origin,
+    connect,
+    interruption,
+    proxy_for,
+    proxy_headers,
+)
 
-_CONNECT_SECONDS = 3
 # S3 closes a connection after about 20 idle seconds, and a NAT may forget one without a word.
 _IDLE_SECONDS = 15
 _MAX_IDLE = 64
 _MAX_LINE = 16 << 10
 _MAX_HEADERS = 256
 _STATUS_LINE = re.compile(r"HTTP/1\.([01]) +([0-9]{3})")
-
-
-class Interrupted(Exception):
-    """A failure of the network or the store that a retry may get past. Its text is safe to show."""
 
 
 class Abort(Cancellation):
@@ -46,15 +42,6 @@ class Abort(Cancellation):
             with suppress(OSError):
                 # SSLSocket's own shutdown would take the TLS state away from under its reader.
                 socket.socket.shutdown(waiting, socket.SHUT_RDWR)
-
-
-@dataclass(frozen=True)
-class Origin:
-    https: bool
-    host: str
-    """With the port, unless that is the scheme's own."""
-    ca: str | None
-    verify: bool
 
 
 class _Response(HTTPResponse):
@@ -91,7 +78,7 @@ class Reply:
         try:
             count = self._response.readinto(buffer)
         except (OSError, HTTPException) as error:
-            raise _interruption(error) from None
+            raise interruption(error) from None
         if not count:
             raise Interrupted("the reply was cut short")
         return count
@@ -104,7 +91,7 @@ class Reply:
                 if len(body) > limit or time.monotonic() > deadline:
                     raise Interrupted("the reply does not end")
         except (OSError, HTTPException) as error:
-            raise _interruption(error) from None
+            raise interruption(error) from None
         if self._response.length:
             raise Interrupted("the reply was cut short")
         return bytes(body)
@@ -118,15 +105,15 @@ _idle_lock = threading.Lock()
 def exchange(
     origin: Origin, method: str, target: str, headers: Mapping[str, str], timeout: float, abort: Abort
 ) -> Iterator[Reply]:
-    if (proxy := _proxy_for(origin)) and not origin.https:
-        target, headers = f"http://{origin.host}{target}", {**headers, **_proxy_headers(proxy)}
+    if (proxy := proxy_for(origin)) and not origin.https:
+        target, headers = f"http://{origin.host}{target}", {**headers, **proxy_headers(proxy)}
     lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
     if not "".join(lines).isprintable():
         raise Interrupted("an ETag or a token has a control character")
     head = "\r\n".join([*lines, "Accept-Encoding: identity", "User-Agent: triton-operator", "", ""]).encode()
     while True:
         kept = _take_idle(origin)
-        link = kept or _connect(origin)
+        link = kept or connect(origin)
         response, reusable = _Response(link, method=method), False
         abort.sockets.add(link)
         try:
@@ -139,7 +126,7 @@ def exchange(
             except (OSError, HTTPException) as error:
                 if kept and not isinstance(error, TimeoutError):
                     continue  # The server had closed it while it was idle.
-                raise _interruption(error) from None
+                raise interruption(error) from None
             if method == "HEAD":
                 response.length, response.chunked = 0, False
             yield Reply(response)
@@ -168,89 +155,3 @@ def _keep(origin: Origin, link: socket.socket) -> None:
         _idle.append((origin, link, now + _IDLE_SECONDS))
         while len(_idle) > _MAX_IDLE or _idle[0][2] < now:
             _idle.pop(0)[1].close()
-
-
-def _connect(origin: Origin) -> socket.socket:
-    proxy = _proxy_for(origin)
-    address = f"{proxy.hostname}:{proxy.port or 80}" if proxy else origin.host
-    connection: HTTPConnection
-    if origin.https:
-        connection = HTTPSConnection(
-            address, timeout=_CONNECT_SECONDS, context=_tls(origin.ca, origin.verify)
-        )
-        if proxy:
-            connection.set_tunnel(origin.host, headers=_proxy_headers(proxy))
-    else:
-        connection = HTTPConnection(address, timeout=_CONNECT_SECONDS)
-    connection._create_connection = _dial  # type: ignore[attr-defined]
-    try:
-        connection.connect()
-    except (OSError, HTTPException, UnicodeError) as error:
-        connection.close()
-        raise _interruption(error) from None
-    link: socket.socket = connection.sock
-    return link
-
-
-def _dial(address: tuple[str, int], timeout: float, *_: object) -> socket.socket:
-    """S3's name has eight addresses, and behind a firewall the default would wait for each in turn."""
-    deadline, failure = time.monotonic() + timeout * 1.5, OSError()
-    for *_details, peer in socket.getaddrinfo(*address, type=socket.SOCK_STREAM):
-        try:
-            return socket.create_connection((str(peer[0]), address[1]), timeout)
-        except OSError as error:
-            failure = error
-        if time.monotonic() > deadline:
-            break
-    raise failure
-
-
-@lru_cache(maxsize=16)
-def _tls(ca: str | None, verify: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if not verify:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-        return context
-    context.load_default_certs()
-    if ca:
-        try:
-            # Bundles name their authorities in comments, which must be ASCII here.
-            context.load_verify_locations(cadata=ca.encode("ascii", "ignore").decode())
-        except (ssl.SSLError, ValueError):
-            raise StallingError(
-                Reason.SECRET_NOT_FOUND,
-                "The CA certificate is not valid PEM. Store the text of the .crt file.",
-            ) from None
-    return context
-
-
-@lru_cache(maxsize=256)
-def _proxy_for(origin: Origin) -> SplitResult | None:
-    url = urllib.request.getproxies().get("https" if origin.https else "http")
-    if not url or urllib.request.proxy_bypass(origin.host):
-        return None
-    return urlsplit(url if "://" in url else f"http://{url}")
-
-
-def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
-    if not proxy.username:
-        return {}
-    login = unquote(f"{proxy.username}:{proxy.password or ''}")
-    return {"Proxy-Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
-
-
-def _interruption(error: Exception) -> Interrupted:
-    """Never quotes what the server sent: a tenant's endpoint may be any service in the cluster."""
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return Interrupted(
-            f"its TLS certificate is not trusted ({error.verify_message}). For a private CA, add ca.crt to "
-            "the Secret or set --s3-ca-file"
-        )
-    if isinstance(error, ssl.SSLError):
-        return Interrupted(f"TLS failed ({error.reason}). If the store speaks plain HTTP, write http://")
-    if isinstance(error, TimeoutError):
-        return Interrupted("it timed out")
-    if isinstance(error, OSError):
-        return Interrupted((error.strerror or "the connection was closed").lower())
-    return Interrupted("the reply was cut short or is not HTTP")

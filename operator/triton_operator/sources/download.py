@@ -176,7 +176,7 @@ class Download:
                 self._file.size, digest, self._file.etag or None
             )
             return []
-        # If the store vouches for the bytes, the pin is wrong. Keep them, or each recheck would pull them.
+        # If the store vouches for the bytes, the pin is wrong, and a second download would not help.
         if not (pinned and any(self._satisfies(reading, buffer) for reading in self._store_readings())):
             self._transfer.journal.forget(self._file)
             self._remove()

@@ -18,8 +18,9 @@ from triton_operator.sources import lanes, paths
 from triton_operator.sources.access import Access
 from triton_operator.sources.client import Client
 from triton_operator.sources.download import Download, Transfer
-from triton_operator.sources.journal import Journal, is_cheap_to_hash, load_receipt, save_receipt
+from triton_operator.sources.journal import Journal
 from triton_operator.sources.listing import Listing, RemoteFile, list_with
+from triton_operator.sources.receipt import is_cheap_to_hash, load_receipt, save_receipt
 from triton_operator.sources.remote import changing, downloaded_bytes
 from triton_operator.sources.workdir import make_folders, prune
 
@@ -120,7 +121,7 @@ def _confirm(client: Client, source: Source, listing: Listing, limits: Limits, c
 
     def compare(_: memoryview) -> None:
         try:
-            if list_with(client, source, limits).fingerprint == listing.fingerprint:
+            if list_with(client, source, limits, cancel).fingerprint == listing.fingerprint:
                 return
         except StallingError as error:
             if error.reason == Reason.ACCESS_DENIED:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,6 +15,7 @@ import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.credentials import Credentials, DeferredRefreshableCredentials
+from botocore.httpsession import DEFAULT_CA_BUNDLE
 
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.sources.access import Access
@@ -84,7 +86,8 @@ def _assume_role(access: Access) -> dict[str, str]:
     if access.external_id:
         request["ExternalId"] = access.external_id
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as ca_file:
-        ca_file.write(access.ca or "")
+        if access.ca:
+            ca_file.write(f"{access.ca}\n" + Path(DEFAULT_CA_BUNDLE).read_text("utf-8"))
         ca_file.flush()
         with _lock:
             sts: Any = _session().create_client(

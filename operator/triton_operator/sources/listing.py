@@ -7,13 +7,14 @@ from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from triton_operator.api.spec import Source
-from triton_operator.errors import Reason, StallingError
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.limits import Limits
 from triton_operator.repository.digest import hash_value
 from triton_operator.sources import paths
 from triton_operator.sources.access import Access
 from triton_operator.sources.client import Client, Refusal
-from triton_operator.sources.connections import Interrupted
+from triton_operator.sources.dialing import Interrupted
 
 _HADOOP_FOLDER = "_$folder$"
 # Keys that are left out do not count as files, yet a listing has to end.
@@ -42,11 +43,11 @@ class Listing:
         return sum(file.size for file in self.files)
 
 
-def list_source(source: Source, access: Access, limits: Limits) -> Listing:
-    return list_with(Client(access, source.bucket), source, limits)
+def list_source(source: Source, access: Access, limits: Limits, cancel: Cancellation) -> Listing:
+    return list_with(Client(access, source.bucket), source, limits, cancel)
 
 
-def list_with(client: Client, source: Source, limits: Limits) -> Listing:
+def list_with(client: Client, source: Source, limits: Limits, cancel: Cancellation) -> Listing:
     # A proxy in front of the store may resolve these, and so reach a bucket that is not allowed.
     if {".", ".."} & {source.bucket, *source.key.split("/")}:
         raise StallingError(Reason.SOURCE_NOT_FOUND, f"{source.uri} has a . or .. segment. Write it without.")
@@ -64,10 +65,9 @@ def list_with(client: Client, source: Source, limits: Limits) -> Listing:
             "Check source.uri and source.versionId.",
         )
     # Also after a denial: a HEAD does not say why, and S3 denies a missing key to some who may list.
-    listing = _list_prefix(client, source, limits)
+    listing = _list_prefix(client, source, limits, cancel)
     if listing and pinned:
-        raise StallingError(
-            Reason.INVALID_ARTIFACT,
+        raise invalid_artifact(
             f"{source.uri} is a prefix, and source.sha256 and source.versionId apply to a single object. "
             "Remove them, or name an object or an archive.",
         )
@@ -99,11 +99,12 @@ def _list_object(client: Client, source: Source, limits: Limits) -> Listing:
     return Listing((file,), (), True, hash_value([file.path, file.size, file.etag, options]))
 
 
-def _list_prefix(client: Client, source: Source, limits: Limits) -> Listing | None:
+def _list_prefix(client: Client, source: Source, limits: Limits, cancel: Cancellation) -> Listing | None:
     files: dict[str, RemoteFile] = {}
     folders: set[str] = set()
     total = 0
     for file in walk(client, source.key, limits):
+        cancel.check()
         is_folder = file.key.endswith("/") or (file.key.endswith(_HADOOP_FOLDER) and not file.size)
         path = paths.tidy(file.path.removesuffix(_HADOOP_FOLDER)) if is_folder else file.path
         if not path or paths.is_litter(path) or not paths.is_selected(path, source):
@@ -112,8 +113,7 @@ def _list_prefix(client: Client, source: Source, limits: Limits) -> Listing | No
         if is_folder:
             folders.add(path)
         elif files.setdefault(path, file).key != file.key:
-            raise StallingError(
-                Reason.INVALID_ARTIFACT,
+            raise invalid_artifact(
                 f"The keys {files[path].key!r} and {file.key!r} are one file on disk. Remove one of them.",
             )
         else:
@@ -121,7 +121,7 @@ def _list_prefix(client: Client, source: Source, limits: Limits) -> Listing | No
         paths.require_within(limits, source.uri, files=max(len(files), len(folders)), size=total)
     if not files:
         return None
-    paths.require_within(limits, source.uri, files=len(paths.all_folders(files, folders)))
+    paths.require_few_folders(limits, source.uri, files, folders)
     paths.require_no_clash(files, folders, source.uri)
     ordered = tuple(files[path] for path in sorted(files))
     fingerprint = hash_value([[(file.path, file.size, file.etag) for file in ordered], sorted(folders)])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from triton_operator.api.spec import Source
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import invalid_artifact
 from triton_operator.limits import Limits
 from triton_operator.sources import paths
 
@@ -18,6 +18,7 @@ _MAX_LINK_HOPS = 40
 _MEMBERS_PER_FILE = 4
 # `zip -r m.zip ../m` keeps the dots, which tar drops when packing and unzip when unpacking.
 _PARENTS_OF_A_FOLDER = re.compile(r"\A(\.\./)+(?=[^/]+/)")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +53,17 @@ def plan(members: Iterable[Member], source: Source, limits: Limits) -> Plan:
     result = Plan(files, tuple(sorted(folder for folder in inside if paths.is_selected(folder, source))))
     if not files:
         selection = " that include and exclude select" if entries else ""
-        raise _invalid(
+        raise invalid_artifact(
             f"{source.uri} holds no files{selection}. Pack the model's files, or correct the source."
         )
-    paths.require_within(
-        limits, source.uri, files=len(paths.all_folders(files, result.folders)), size=result.size
-    )
+    for path in (*files, *result.folders):
+        if _UNDECODED.search(path):
+            raise invalid_artifact(
+                f"The name {path[:300]!r} in {source.uri} is not UTF-8. Rename it to ASCII, exclude it, "
+                "or pack with a tool that writes UTF-8 names."
+            )
+    paths.require_within(limits, source.uri, files=len(files), size=result.size)
+    paths.require_few_folders(limits, source.uri, files, result.folders)
     paths.require_no_clash(files, result.folders, source.uri)
     return result
 
@@ -70,7 +76,7 @@ def _collect(members: Iterable[Member], uri: str, limits: Limits) -> tuple[dict[
     for count, member in enumerate(members):
         name = member.name.replace("\\", "/")
         if re.match(r"[A-Za-z]:/|/+[^/]", name) or member.size < 0:
-            raise _invalid(
+            raise invalid_artifact(
                 f"{name[:300]!r} in {uri} has an absolute path or no valid size. "
                 "Pack the archive from inside the model's folder."
             )
@@ -91,14 +97,14 @@ def _collect(members: Iterable[Member], uri: str, limits: Limits) -> tuple[dict[
 
 
 def _wrapper(files: Iterable[str], folders: Iterable[str]) -> str:
-    """The folders around everything, with a closing slash. A numbered one is a version."""
+    """The folders around everything, with a closing slash. A version or a SavedModel is no wrapper."""
     ways = [path.split("/")[:-1] for path in files]
     wrapper = ""
     others = [f"{folder}/" for folder in folders]
     for names in zip(*ways, strict=False):
         deeper = f"{wrapper}{names[0]}/"
         alone = len(set(names)) == 1 and all(deeper.startswith(o) or o.startswith(deeper) for o in others)
-        if not alone or re.fullmatch(r"[0-9]+", names[0]):
+        if not alone or re.fullmatch(r"[0-9]+|model\.savedmodel", names[0]):
             break
         wrapper = deeper
     return wrapper
@@ -114,14 +120,10 @@ def _resolve(path: str, entries: Mapping[str, Member], uri: str) -> Member:
         if member.kind == "file":
             return member
         if member.kind == "special":
-            raise _invalid(f"{path!r} in {uri} is a device or a pipe. Remove or exclude it.")
+            raise invalid_artifact(f"{path!r} in {uri} is a device or a pipe. Remove or exclude it.")
         base = posixpath.dirname(current) if member.kind == "symlink" else ""
         current = posixpath.normpath(posixpath.join(base, member.target.replace("\\", "/")))
-    raise _invalid(
+    raise invalid_artifact(
         f"{path!r} in {uri} is a link to {entries[path].target[:300]!r}, which is not a file in the archive. "
         "Pack it with links followed (tar -h, or zip without -y), or exclude it."
     )
-
-
-def _invalid(message: str) -> StallingError:
-    return StallingError(Reason.INVALID_ARTIFACT, message)

@@ -1,10 +1,11 @@
 """From keys and archive members, which are anyone's text, to paths that stay inside one folder."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import chain, islice
 
 from triton_operator.api.spec import Source
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.limits import Limits
 
 _LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db"}
@@ -20,20 +21,19 @@ def tidy(name: str) -> str:
 
 
 def require_safe(path: str, origin: str) -> None:
-    segments = path.encode().split(b"/")
+    encoded = path.encode(errors="surrogateescape")
+    segments = encoded.split(b"/")
     if b".." in segments:
         problem = "has a .. segment, which could lead outside the model's folder"
     elif "\0" in path:
         problem = "has a NUL character"
     elif max(map(len, segments)) > _MAX_NAME_BYTES:
         problem = f"has a name longer than {_MAX_NAME_BYTES} bytes"
-    elif len(path.encode()) > _MAX_PATH_BYTES or len(segments) > _MAX_DEPTH:
+    elif len(encoded) > _MAX_PATH_BYTES or len(segments) > _MAX_DEPTH:
         problem = f"is longer than {_MAX_PATH_BYTES} bytes or deeper than {_MAX_DEPTH} folders"
     else:
         return
-    raise StallingError(
-        Reason.INVALID_ARTIFACT, f"{path[:300]!r} in {origin} {problem}. Rename it or leave it out."
-    )
+    raise invalid_artifact(f"{path[:300]!r} in {origin} {problem}. Rename it or leave it out.")
 
 
 def is_litter(path: str) -> bool:
@@ -56,23 +56,31 @@ def _matches(path: str, globs: Iterable[str]) -> bool:
     )
 
 
-def parents(path: str) -> list[str]:
-    segments = path.split("/")
-    return ["/".join(segments[:depth]) for depth in range(1, len(segments))]
+def _folders_in(files: Iterable[str], folders: Iterable[str]) -> Iterator[str]:
+    seen = set()
+    for folder in chain(folders, (path.rpartition("/")[0] for path in files)):
+        while folder and folder not in seen:
+            seen.add(folder)
+            yield folder
+            folder = folder.rpartition("/")[0]
 
 
 def all_folders(files: Iterable[str], folders: Iterable[str]) -> list[str]:
     """Each after its parent."""
-    deepest = {*folders, *(path.rpartition("/")[0] for path in files)} - {""}
-    return sorted(deepest.union(*map(parents, deepest)))
+    return sorted(_folders_in(files, folders))
+
+
+def require_few_folders(limits: Limits, origin: str, files: Iterable[str], folders: Iterable[str]) -> None:
+    """Stops counting at the limit: deep paths imply far more folders than there are files."""
+    if next(islice(_folders_in(files, folders), limits.max_files, None), None):
+        raise too_many_files(limits, origin)
 
 
 def require_no_clash(files: Collection[str], folders: Collection[str], origin: str) -> None:
     for folder in all_folders(files, folders):
         if folder in files:
             other = next((path for path in files if path.startswith(f"{folder}/")), f"{folder}/")
-            raise StallingError(
-                Reason.INVALID_ARTIFACT,
+            raise invalid_artifact(
                 f"{origin} has both {folder!r} and {other!r}, and one name cannot be a file and a folder. "
                 "Remove or exclude one of them.",
             )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from triton_operator.errors import Reason, TransientError
 from triton_operator.sources import client as s3
 from triton_operator.sources.client import Client, Refusal
-from triton_operator.sources.connections import Interrupted
+from triton_operator.sources.dialing import Interrupted
 from triton_operator.sources.listing import RemoteFile
 
 _WITH_CHECKSUM = {"x-amz-checksum-mode": "ENABLED"}

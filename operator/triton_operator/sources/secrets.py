@@ -3,9 +3,10 @@
 import base64
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
+from triton_operator.api.secret import Secret
 from triton_operator.errors import Reason, StallingError
 
 _KSERVE = "serving.kserve.io/s3-"
@@ -32,14 +33,6 @@ _NAMES = {
     "anonymous": (f"{_KSERVE}useanoncredential", "awsAnonymousCredential", "anonymous"),
 }
 _SWITCHES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-
-
-@dataclass(frozen=True)
-class Secret:
-    name: str
-    data: Mapping[str, str] = field(repr=False)
-    # kubectl apply copies the data into an annotation.
-    annotations: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,1 @@
+"""What `validate` checks, with no cluster, bucket or server."""

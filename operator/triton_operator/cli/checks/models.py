@@ -1,0 +1,148 @@
+"""The problems of configs and of model folders."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from triton_operator import modelconfig
+from triton_operator.api.manifests import manifest_files
+from triton_operator.api.spec import Format, Source, Spec
+from triton_operator.cli.checks.verdict import Verdict, verdict_on
+from triton_operator.limits import Limits
+from triton_operator.managers.declared import shared_files
+from triton_operator.managers.formats import MANAGERS, manager_for
+from triton_operator.managers.layout import Layout, arrange
+from triton_operator.managers.storage_info import ModelStorageInfo
+from triton_operator.modelconfig import ModelConfig
+from triton_operator.modelconfig.ensemble import LATEST
+from triton_operator.modelconfig.problems import Problem
+from triton_operator.modelconfig.validation import located, problems
+from triton_operator.pipeline.ownership import check_name
+from triton_operator.repository.digest import FileEntry
+from triton_operator.repository.record import CONFIG
+from triton_operator.repository.tree import SourceTree
+from triton_operator.sources.paths import is_litter, require_within
+
+_BARE_SPEC = Spec(source=Source(uri="s3://unused"))
+# A script beside other things does not make their folder a model.
+_MODEL_SUFFIXES = tuple({suffix for manager in MANAGERS.values() for suffix in manager.suffixes} - {".py"})
+_IGNORED_VERSION = re.compile("[0vV][0-9]+")
+_ALTERNATIVE = re.compile(r"configs/[^/]+\.pbtxt")
+
+
+class _Model(NamedTuple):
+    config: ModelConfig
+    text: str
+    versions: set[int]
+
+
+def _read_config(path: Path, limits: Limits) -> tuple[ModelConfig, str]:
+    text = modelconfig.read_text(path, limits, str(path))
+    return modelconfig.parse(text, str(path)), text
+
+
+def config_problems(path: Path, limits: Limits) -> Iterator[str]:
+    config, text = _read_config(path, limits)
+    yield from located(problems(config), config, text, str(path))
+
+
+def is_model(folder: Path) -> bool:
+    return any(
+        re.fullmatch("[vV]?[0-9][0-9.]*", path.name)
+        and not (path / CONFIG).exists()
+        and not manifest_files(path)
+        if path.is_dir()
+        else path.name in (CONFIG, "model.py") or path.name.lower().endswith(_MODEL_SUFFIXES)
+        for path in folder.iterdir()
+    )
+
+
+def check_models(folders: list[Path], limits: Limits, is_repository: bool) -> list[Verdict]:
+    read: dict[str, _Model] = {}
+    verdicts = [verdict_on(folder, lambda path: _model_problems(path, limits, read)) for folder in folders]
+    if is_repository:
+        for folder, found in verdicts:
+            if not found:
+                found += verdict_on(folder, lambda path: _member_problems(path, read)).problems
+    return verdicts
+
+
+def _model_problems(folder: Path, limits: Limits, read: dict[str, _Model]) -> Iterator[str]:
+    tree, path = _tree(folder, limits), folder / CONFIG
+    for name in filter(_IGNORED_VERSION.fullmatch, tree.folders):
+        yield f"{folder / name}: Triton ignores this folder; name it {int(name[1:])} if it is a version"
+    for name in tree.files:
+        if _ALTERNATIVE.fullmatch(name):
+            yield from verdict_on(folder / name, partial(config_problems, limits=limits)).problems
+        elif CONFIG not in tree.files and name.lower().startswith(CONFIG):
+            yield f"{folder / name}: Triton ignores this file; name it {CONFIG}"
+    config, text = _read_config(path, limits) if CONFIG in tree.files else (ModelConfig(), "")
+    yield from located(problems(config), config, text, str(path))
+    for name, size in modelconfig.initial_state_files(config):
+        if (file := tree.files.get(os.path.normpath(name))) is None or file.size < size:
+            yield f"{folder / name}: an initial_state needs this file, with at least {size} bytes"
+    layout = arrange(tree, _BARE_SPEC, limits)
+    read[folder.name] = _Model(config, text, modelconfig.served_versions(config, layout.versions))
+    absolute = Path(os.path.abspath(folder))
+    yield from located(_layout_problems(config, layout, absolute.name), config, text, str(path))
+    if layout.numbered:
+        check_name(absolute.name)
+        for name in filter(_ALTERNATIVE.fullmatch, tree.files):
+            other, other_text = _read_config(folder / name, limits)
+            yield from located(_name_problems(other, absolute.name), other, other_text, str(folder / name))
+    if layout.format is Format.PYTHON and (folder / str(version := max(layout.versions))).is_dir():
+        manager_for(layout.format, ModelStorageInfo(absolute.parent, absolute.name, version)).complete(config)
+
+
+def _layout_problems(config: ModelConfig, layout: Layout, folder_name: str) -> Iterator[Problem]:
+    present = {*layout.shared.files, *layout.shared.folders}
+    for name, field, _ in shared_files(config):
+        if field != "initial_state" and os.path.normpath(name) not in present:  # those are checked by size
+            root = {"label_filename": "output", "model_warmup": "model_warmup"}.get(field, "parameters")
+            yield Problem((root,), f"{field} needs {name!r} beside the versions; add it, or correct this")
+    # Without version folders, this is a source that the operator will name and number.
+    if layout.numbered:
+        yield from _name_problems(config, folder_name)
+    if layout.numbered and not modelconfig.served_versions(config, layout.versions):
+        yield Problem(("version_policy",), f"serves none of the versions {sorted(layout.versions)}")
+
+
+def _name_problems(config: ModelConfig, folder_name: str) -> Iterator[Problem]:
+    if config.name not in ("", folder_name):
+        yield Problem(("name",), f"{config.name!r} is not the folder's name; change or remove it")
+
+
+def _member_problems(folder: Path, read: Mapping[str, _Model]) -> Iterator[str]:
+    config, text, _ = read[folder.name]
+    found = []
+    for index, step in enumerate(config.ensemble_scheduling.step):
+        here, name, version = ("ensemble_scheduling", "step", index), step.model_name, step.model_version
+        if not (folder.parent / name).is_dir():
+            found.append(Problem(here, f"{name!r} is not in this repository"))
+        elif name in read and version not in (LATEST, *read[name].versions):
+            found.append(
+                Problem(here, f"{name!r} serves no version {version}; model_version: -1 is the latest")
+            )
+    yield from located(found, config, text, str(folder / CONFIG))
+    config.name = folder.name
+    modelconfig.check_wiring(config, {name: model.config for name, model in read.items()})
+
+
+def _tree(root: Path, limits: Limits) -> SourceTree:
+    """As if the folder were uploaded, which follows links. Nothing is hashed: no check needs a digest."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    files, folders = {}, []
+    for parent, names, file_names in os.walk(root, onerror=fail, followlinks=True):
+        names[:] = sorted(name for name in names if not is_litter(name) and name != ".git")
+        folders += [Path(parent, name).relative_to(root).as_posix() for name in names]
+        for path in (Path(parent, name) for name in sorted(file_names) if not is_litter(name)):
+            if path.is_file():
+                files[path.relative_to(root).as_posix()] = FileEntry(path.stat().st_size, "0" * 64)
+        require_within(limits, str(root), files=max(len(files), len(folders)))
+    return SourceTree(root, files, tuple(folders))
