@@ -12,9 +12,10 @@ VENV := .venv/.installed
 demo: $(VENV) ## Serve a model on a local stack. KEEP=1 leaves the stack up.
 	$(BIN)/python -m dev.demo $(if $(filter-out 0,$(KEEP)),--keep)
 
+# In the order of the files, so that the long ones start first.
 test: $(VENV) ## Run the tests. ARGS goes to pytest.
 	$(BIN)/python -m dev.tools
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -37,9 +38,8 @@ image: ## Build IMAGE. TORCH_INDEX_URL is the index of PyTorch's CPU builds.
 image-check: $(VENV) ## Build the image and serve a model with it. Needs root, buildah and debootstrap.
 	$(BIN)/python -m dev.image_check $(ARGS)
 
-# pip compiles on one core, so compile afterwards on all. torch ships a few files that only newer Pythons parse.
+# Python compiles the few modules that are used, when they are.
 $(VENV): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -e '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 -x '/site-packages/(.*/tests?|transformers/models)/' .venv/lib || true
 	touch $@

@@ -48,8 +48,8 @@ class Cluster:
             f"--listen-peer-urls={peer_url}",
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster=default={peer_url}",
-            "--heartbeat-interval=10",  # a lone member waits out an election before it serves
-            "--election-timeout=100",
+            "--heartbeat-interval=50",  # a lone member waits out an election before it serves
+            "--election-timeout=250",
         )
         self._apiserver = self._server(
             "kube-apiserver",

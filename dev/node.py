@@ -4,6 +4,7 @@ There are no containers. An image is "pulled" if its name is in `images`, and a 
 watching the process.
 """
 
+import json
 import threading
 import time
 from contextlib import suppress
@@ -50,8 +51,8 @@ class Node:
     def _run(self) -> None:
         while not self._stopping.wait(0.1):
             with suppress(ApiException):
-                listed = self._api.list_namespaced_pod(self._namespace)
-                for pod in self._cluster.api.sanitize_for_serialization(listed)["items"]:
+                listed = self._api.list_namespaced_pod(self._namespace, _preload_content=False)
+                for pod in json.loads(listed.data)["items"]:
                     self._tend(pod)
 
     def _tend(self, pod: Manifest) -> None:
