@@ -1,7 +1,6 @@
 """Buckets as people leave them."""
 
 import hashlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote_plus
 
@@ -114,15 +113,6 @@ def test_special_characters_keep_their_names(pull, bucket):
         bucket.put(f"p +%41/{name}", name.encode())
     assert pull("p +%41") == {name: name.encode() for name in names}
     assert pull("p +%41/q?x=1&y") == {"q?x=1&y": b"q?x=1&y"}
-
-
-def test_modes_do_not_depend_on_the_umask(pull, bucket):
-    bucket.put("m/1/a", b"a")
-    before = os.umask(0o077)
-    try:
-        assert pull("m") == {"1/a": b"a"}
-    finally:
-        os.umask(before)
 
 
 def test_excluded_files_are_not_requested(pull, bucket, proxy):

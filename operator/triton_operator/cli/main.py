@@ -56,4 +56,7 @@ def main() -> None:
     os.umask(0o022)
     # The default collects hundreds of times during imports, which is a sixth of the start-up time.
     gc.set_threshold(50_000)
-    app()
+    try:
+        app()
+    finally:
+        gc.freeze()  # or the exit would wait for a last collection

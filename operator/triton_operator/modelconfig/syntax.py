@@ -7,6 +7,7 @@ positions, and accepts text that Triton refuses, such as 1_000, +1, "\\d" and a 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from triton_operator.errors import StallingError
@@ -60,6 +61,7 @@ def normalized(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+@lru_cache(maxsize=8)  # a pass parses and edits the same text several times
 def outline(text: str, origin: str, *, allow_placeholders: bool) -> tuple[Entry, ...]:
     """The top-level entries of normalized text."""
     return _Reader(_tokens(text, origin, allow_placeholders), origin).entries(None, 0)

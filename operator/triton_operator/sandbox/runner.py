@@ -35,6 +35,9 @@ _SCRATCH_BYTES = 64 * MIB
 _MODEL_REASONS = (Reason.INVALID_ARTIFACT, Reason.INVALID_CONFIG, Reason.TEST_FAILED)
 _INHERITED = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
 _ENVIRONMENT = {
+    # With its heap in huge pages, the server forks in under half the time.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "PYTHONMALLOC": "malloc",
     "LC_ALL": "C.UTF-8",
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_NUM_THREADS": "1",

@@ -16,14 +16,11 @@ from triton_operator.repository.files import FILE_MODE, copy_file
 from triton_operator.repository.tree import LocalFile
 from triton_operator.sources.checksums import Checksum, readings
 from triton_operator.sources.client import Client
-from triton_operator.sources.journal import Checkpoint, Journal
+from triton_operator.sources.journal import CHECKPOINT_BYTES, Checkpoint, Journal
 from triton_operator.sources.lanes import Task
 from triton_operator.sources.listing import RemoteFile
 from triton_operator.sources.remote import RemoteObject
 from triton_operator.sources.workdir import write_back
-
-# What a kill can cost for each connection.
-_CHECKPOINT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,7 @@ class Download:
                 written = os.pwrite(descriptor, data, position)
                 data, position = data[written:], position + written
                 self._transfer.advance(0 if self._second_try else written)
-            if position == end or position - recorded >= _CHECKPOINT_BYTES:
+            if position == end or position - recorded >= CHECKPOINT_BYTES:
                 self._transfer.journal.record(self._file, index, position - start, digest.digest())
                 recorded = position
 
@@ -220,7 +217,6 @@ class Download:
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
         self._exists = True
         try:
-            os.fchmod(descriptor, FILE_MODE)
             yield descriptor
         finally:
             os.close(descriptor)

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from triton_operator.sources.listing import RemoteFile
 
+# What a kill can cost for each connection.
+CHECKPOINT_BYTES = 1 << 20
+
 
 class Checkpoint(NamedTuple):
     """The SHA-256 of the first bytes of a part, or of all of them."""
@@ -24,7 +27,8 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._parts: dict[tuple[str, str, int], dict[int, Checkpoint]] = defaultdict(dict)
         self._lock = threading.Lock()
-        self._file = path.open("ab", buffering=0)
+        self._file = path.open("ab")
+        self._unwritten = 0
         with path.open("rb") as lines:
             self._replay(lines)
 
@@ -41,17 +45,22 @@ class Journal:
         return self._parts.get((file.path, file.etag, file.size), {})
 
     def record(self, file: RemoteFile, index: int, length: int, digest: bytes) -> None:
-        self._append([file.path, file.etag, file.size, index, length, digest.hex()])
+        self._append([file.path, file.etag, file.size, index, length, digest.hex()], length)
 
     def forget(self, file: RemoteFile) -> None:
-        self._append([file.path, file.etag, file.size, None, None, None])
+        self._append([file.path, file.etag, file.size, None, None, None], CHECKPOINT_BYTES)
 
     def close(self) -> None:
         with self._lock:
             self._file.close()
 
-    def _append(self, entry: list[object]) -> None:
+    def _append(self, entry: list[object], covers: int) -> None:
+        """Entries for small files are written in batches, which spares a system call for each."""
         # The line break comes first, to end a line that a crash tore.
         line = f"\n{json.dumps(entry)}".encode()
         with self._lock:
             self._file.write(line)
+            self._unwritten += covers
+            if self._unwritten >= CHECKPOINT_BYTES:
+                self._file.flush()
+                self._unwritten = 0

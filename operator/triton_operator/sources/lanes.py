@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from triton_operator.cancellation import Cancellation
+from triton_operator.limits import MIB
 from triton_operator.sources.connections import Abort
 
 # Shared by all fetches. Beyond it a fetch still gets one lane, so that none waits behind another.
 MAX_LANES = 64
-BUFFER_SIZE = 256 << 10
+# Shared by the lanes of a fetch: few lanes move large files, and each read costs a turn at the interpreter.
+_BUFFER_BYTES = 16 << 20
 _POLL_SECONDS = 0.05
 # A lane that takes longer to stop is connecting or flushing, and will write nothing more.
 _STOP_SECONDS = 0.3
@@ -72,7 +74,7 @@ class _Run:
             self.lanes.add(lane)
 
     def _drive(self) -> None:
-        buffer = memoryview(bytearray(BUFFER_SIZE))
+        buffer = memoryview(bytearray(min(MIB, _BUFFER_BYTES // self._width)))
         while task := self._next():
             try:
                 following = list(task(buffer) or ())
