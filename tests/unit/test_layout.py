@@ -156,6 +156,8 @@ REFUSALS = {
         {"1/a": "", "1/b": "", "2/model.py": PYTHON_SOURCE},
         "Version 1 .* no model.py",
     ),
+    "config-folder": ({"1/model.pt": SCRIPT, "config/a.json": ""}, "ignore every change"),
+    "config-file": ({"1/model.pt": SCRIPT, "conf": ""}, "ignore every change"),
     "huge-version": ({f"{'9' * 20}/model.pt": SCRIPT}, "above the highest"),
     "library-not-elf": ({custom.LIBRARY: "MZ"}, "is not an ELF file"),
     "library-without-execute": ({custom.LIBRARY: library_without_hooks}, "does not export"),

@@ -156,6 +156,11 @@ def _refuse_misread(shared: Folder) -> None:
             f"Triton would take the folder {name!r} for a version, and fail to load it. "
             "Rename it, or leave it out with source.exclude."
         )
+    for name in sorted(filter(CONFIG.startswith, map(_top, (*shared.files, *shared.folders)))):
+        raise invalid_artifact(
+            f"Triton would take {name!r} for a second {CONFIG}, and then ignore every change to the model. "
+            "Rename it, move it into a version, or leave it out with source.exclude."
+        )
 
 
 def _where(layout: Layout, number: int) -> str:
