@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from dev.process import free_port
 from dev.proxy import s3_error
 from dev.running import COMMAND
 from dev.samples import model_manifest, python_scaler
@@ -104,7 +105,7 @@ def test_a_record_of_a_newer_format_is_left_untouched(pipeline, model):
 @pytest.fixture
 def sync_on_tmpfs(minio, bucket, pipeline, tmp_path):
     """Runs a shell script in which `sync NAME` publishes to a 2 MiB volume, and returns the statuses."""
-    for name, padding in (("small", 10), ("large", 4 << 20)):
+    for name, padding in (("small", 10), ("other", 20), ("large", 4 << 20)):
         uri = pipeline.upload(name, python_scaler(1) | {"weights": os.urandom(padding)})
         manifest = model_manifest("m", uri, source={"secretRef": None})
         (tmp_path / f"{name}.json").write_text(json.dumps(manifest))
@@ -112,7 +113,7 @@ def sync_on_tmpfs(minio, bucket, pipeline, tmp_path):
 
     def run(script):
         # Without capabilities, root is refused like anybody else.
-        sync = f'sync() {{ setpriv --bounding-set=-all "{COMMAND}" sync -f $1.json --volume v -o json >$2.out; }}'
+        sync = f'sync() {{ setpriv --bounding-set=-all "{COMMAND}" sync -f $1.json --volume v -o json $3 >$2.out; }}'
         command = f"mount -t tmpfs -o size=2m none v || exit 1; {sync}; {script}; true"
         environment = os.environ | minio.environment()
         subprocess.run(["unshare", "-rm", "sh", "-c", command], cwd=tmp_path, env=environment, check=True)
@@ -136,6 +137,16 @@ def test_a_full_volume_says_what_is_needed_and_keeps_the_old_version(sync_on_tmp
     assert needed >= 4 << 20 > 2 << 20 >= free
     assert full["reason"] == "InsufficientSpace"
     assert healed["reason"] == "Succeeded"
+
+
+def test_an_unverified_rollout_is_undone_on_a_volume_that_has_filled_up_since(sync_on_tmpfs, tmp_path):
+    _, waiting, undone = sync_on_tmpfs(
+        f"sync small 1; sync other 2 --triton-url=127.0.0.1:{free_port()}; ls v/repository/m >before; "
+        "cat /dev/zero >v/filler; sync small 3; ls v/repository/m >after"
+    )
+    assert (waiting["reason"], undone["reason"]) == ("LoadPending", "Succeeded")
+    assert (tmp_path / "before").read_text().split() == ["1", "2", "config.pbtxt"]
+    assert (tmp_path / "after").read_text().split() == ["1", "config.pbtxt"]
 
 
 def test_an_unwritable_volume_names_the_uid_path_and_mode(sync_on_tmpfs, tmp_path):

@@ -9,6 +9,10 @@ import pytest
 
 from triton_operator.repository import files
 
+CHANGES = [(os, "rename"), (os, "link"), (files, "exchange"), (shutil, "rmtree")]
+if os.environ.get("MORE_CRASHES"):  # these touch nothing that is live, and more than double the time
+    CHANGES += [(os, "unlink"), (os, "mkdir")]
+
 
 class Crash(BaseException):
     pass
@@ -45,7 +49,7 @@ def crashing_at(step):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for owner, name in ((os, "rename"), (os, "link"), (files, "exchange"), (shutil, "rmtree")):
+        for owner, name in CHANGES:
             patch.setattr(owner, name, counted(getattr(owner, name)))
         with suppress(Crash):
             yield attempts
