@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from dev import ROOT, certificates
-from dev.process import HOST, Process, answers, free_port
+from dev.process import HOST, Process, answers, free_port, wait_until
 from dev.tools import binary
 
 if TYPE_CHECKING:
@@ -104,7 +104,9 @@ class Cluster:
     def install_crd(self) -> None:
         crds = str(ROOT / "deploy" / "crds")
         self.kubectl("apply", "--server-side", "-f", crds)
-        self.kubectl("wait", "--for=condition=Established", "-f", crds)
+        # kubectl fails at once while the CRD has no conditions at all.
+        established = ("wait", "--for=condition=Established", "-f", crds)
+        wait_until(lambda: self.kubectl(*established, check=False).returncode == 0, 120, "the CRD")
 
     def kubectl(
         self, *args: str | Path, stdin: str | None = None, check: bool = True

@@ -12,6 +12,8 @@ from io import BufferedIOBase
 from typing import Self
 from urllib.parse import urlsplit
 
+from dev.process import HOST, free_port
+
 _BLOCK = 256 << 10
 
 
@@ -73,7 +75,7 @@ class Proxy:
         self._upstream = (upstream.hostname, upstream.port or 80)
         self._released = threading.Event()
         self._clients: set[socket.socket] = set()
-        self._server = _Server(("127.0.0.1", 0), lambda client, *_: self._serve(client))  # type: ignore[arg-type]
+        self._server = _Server((HOST, free_port()), lambda client, *_: self._serve(client))  # type: ignore[arg-type]
         self.endpoint = f"http://127.0.0.1:{self._server.server_address[1]}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 

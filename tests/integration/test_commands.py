@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import subprocess
+import threading
 from contextlib import suppress
 
 import pytest
@@ -79,13 +80,20 @@ def test_sync_shows_a_progress_bar_on_a_terminal(command, pipeline, proxy):
     uri = pipeline.upload("m", python_scaler(1) | {"weights": bytes(1_000_000)})
     screen, terminal = pty.openpty()
     manifest = model_manifest("m", uri, source={"endpoint": proxy.endpoint})
-    with os.fdopen(screen, "rb", buffering=0) as output, os.fdopen(terminal, "wb") as stderr:
+    blocks = []
+
+    def drain():
+        with suppress(OSError):  # which is how a terminal ends
+            while block := os.read(screen, 4096):
+                blocks.append(block)
+
+    reader = threading.Thread(target=drain, daemon=True)
+    reader.start()
+    with os.fdopen(terminal, "wb") as stderr:
         assert command("sync", manifest, stderr=stderr, env=os.environ | {"TERM": "xterm"}).returncode == 0
-        stderr.close()
-        shown = b""
-        with suppress(OSError):
-            while block := output.read(4096):
-                shown += block
+    reader.join()
+    os.close(screen)
+    shown = b"".join(blocks)
     assert b"m: Pulling" in shown
     assert b"/1.0 MB" in shown
 

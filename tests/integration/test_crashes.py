@@ -211,7 +211,7 @@ def test_a_crash_while_a_polling_server_is_fenced_off_ends_with_the_old_config(
 def test_no_crash_loses_an_adopted_file(pipeline, spec, filesystem):
     theirs = {"config.pbtxt": python_scaler(5)["config.pbtxt"], "5/model.py": python_scaler(5)["model.py"]}
     pipeline.runtime.volume.open()
-    (pipeline.repository / "m/5").mkdir()
+    (pipeline.repository / "m/5").mkdir(parents=True)
     for path, content in theirs.items():
         (pipeline.repository / "m" / path).write_bytes(content)
     uri = pipeline.upload("m", python_scaler(6, input_name="y" if "allowBreakingChanges" in spec else "x"))

@@ -11,10 +11,9 @@ import pytest
 from dev.process import answers, free_port, wait_until
 from dev.samples import FAIL_ON_LOAD, ask, offset, python_scaler
 from tests.support.crashes import Crash
-from tests.support.models import contents, leftovers, reason
+from tests.support.models import contents, leftovers, message, reason
 from triton_operator.cancellation import Cancellation, Cancelled
 from triton_operator.repository import fence, files
-from triton_operator.serving import fleet
 
 SLOW_IMPORT = b"import time; time.sleep(0.5)\n"
 
@@ -125,21 +124,22 @@ def test_moving_a_stray_version_aside_does_not_hang_the_server(pipeline, triton,
 
 
 def test_a_failure_is_remembered_while_its_withdrawal_waits_for_a_slower_server(
-    pipeline, start_triton, tmp_path, monkeypatch
+    pipeline, start_triton, tmp_path
 ):
     quick, slow = sorted(
         (start_triton(pipeline.repository, "poll") for _ in range(2)), key=lambda each: each.url
     )
+    pipeline.load_timeout = 8
     pipeline.serve_with(quick, slow)
-    monkeypatch.setattr(fleet, "_UNLOAD_SECONDS", 0.5)
     gate = tmp_path / "gate"
     wait = f"while os.getppid() == {slow.pid} and not os.path.exists({str(gate)!r}): time.sleep(0.05)"
     broken = source(pipeline, 1, SLOW_IMPORT, on_load=f"import os\n        {wait}\n        {FAIL_ON_LOAD}")
-    assert reason(pipeline.apply("m", broken)) == "LoadPending"
+    pipeline.declare("m", broken)
+    wait_until(lambda: "being withdrawn" in message(pipeline.again("m")))
 
     gate.touch()
     wait_until(lambda: reason(pipeline.again("m")) == "LoadFailed")
-    assert (pipeline.events, (pipeline.repository / "m").read_bytes()) == ([], b"")
+    assert (pipeline.events, (pipeline.repository / "m").read_bytes()) == (["RolledBack"], b"")
 
 
 def test_deleting_what_is_being_retried_does_not_hang_the_server(pipeline, triton, hold_back):

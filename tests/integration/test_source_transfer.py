@@ -191,7 +191,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_passing_fault_is_retried_from_where_it_struck(pull, bucket, proxy, monkeypatch, fault):
-    monkeypatch.setattr(client, "STALL_SECONDS", 0.5)
+    if fault in ("stalled", "silent"):
+        monkeypatch.setattr(client, "STALL_SECONDS", 2)
     bucket.put("m", SMALL)
     proxy.inject(FAULTS[fault], times=1, when=downloads)
     assert bytes_for(lambda: pull("m")) == ({"m": SMALL}, len(SMALL))
@@ -278,7 +279,7 @@ def test_a_killed_download_is_resumed_and_never_taken_for_complete(pull, bucket,
     access = TypeAdapter(Access).dump_json(pull.access)
     with subprocess.Popen([sys.executable, "-c", script, access, bucket.name, pull.workdir]) as process:
         try:
-            wait_until(lambda: all(recorded(pull, length) for length in (MIB, PART_SIZE, 12345)))
+            wait_until(lambda: all(recorded(pull, length) for length in (f"0, {MIB}", PART_SIZE, 12345)))
         finally:
             process.send_signal(signal.SIGKILL)
     proxy.clear()

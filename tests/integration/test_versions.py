@@ -198,6 +198,8 @@ def test_an_outage_does_not_make_a_refused_upload_ready(pipeline, proxy):
         False,
         False,
     )
+    proxy.inject(s3_error(403, "AccessDenied"))
+    assert [reason(pipeline.again("m")) for _ in range(2)] == ["AccessDenied"] * 2
     proxy.clear()
     pipeline.upload("m", python_scaler(1))
     assert pipeline.again("m").holds("Ready")
@@ -205,13 +207,15 @@ def test_an_outage_does_not_make_a_refused_upload_ready(pipeline, proxy):
     assert pipeline.again("m").holds("Ready")
 
 
-def test_an_upload_past_a_limit_is_not_ready_and_leaves_the_model_deployed(pipeline):
+def test_an_upload_past_a_limit_is_not_ready_and_leaves_the_model_deployed(pipeline, proxy):
     pipeline.limits = Limits(max_files=2)
     pipeline.restart()
     pipeline.publish("m", pipeline.upload("m", python_scaler(1)))
     pipeline.bucket.put("m/third", b"")
     status = pipeline.again("m")
     assert (reason(status), status.holds("Ready"), status.deployed) == ("LimitExceeded", False, True)
+    proxy.inject(s3_error(503, "SlowDown"))
+    assert reason(pipeline.again("m")) == "LimitExceeded"
 
 
 def test_an_emptied_prefix_leaves_the_model_deployed(pipeline):

@@ -1,9 +1,11 @@
 import gzip
 import io
+import struct
 import subprocess
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -125,6 +127,14 @@ def test_a_name_is_read_as_utf_8_or_refused_where_it_matters(tmp_path, kind, nam
         with pytest.raises(StallingError, match="is not UTF-8") as refusal:
             tree_of(tmp_path, f"m.{kind}", packed)
         assert refusal.value.message.isascii()
+
+
+def test_a_zips_unicode_name_wins_over_its_local_code_page(tmp_path):
+    legacy, packed, info = "模型".encode("gbk"), io.BytesIO(), zipfile.ZipInfo("xxxx")
+    info.extra = struct.pack("<HHBI", 0x7075, 11, 1, zlib.crc32(legacy)) + "模型".encode()
+    with zipfile.ZipFile(packed, "w") as zipped:
+        zipped.writestr(info, b"1")
+    assert contents(tree_of(tmp_path, "m.zip", packed.getvalue().replace(b"xxxx", legacy))) == {"模型": b"1"}
 
 
 @each_packer

@@ -43,6 +43,8 @@ class Watcher:
 
     async def _attempt(self) -> None:
         self._attempt_over = threading.Event()
+        if self._stop.is_set():  # `stop` may have set the last attempt's flag
+            return
         try:
             await kopf.operator(
                 registry=self._registry(),

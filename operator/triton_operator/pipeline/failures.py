@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from triton_operator.api.resource import TritonModel
-from triton_operator.errors import Reason, StallingError
+from triton_operator.errors import ModelError, Reason, StallingError
 from triton_operator.pipeline.context import Runtime
 from triton_operator.pipeline.ensembles import members_identity
 from triton_operator.pipeline.plan import spec_digest
@@ -21,6 +21,8 @@ _VERDICTS = {
     Reason.LOAD_FAILED,
     Reason.LIMIT_EXCEEDED,
 }
+_REFUSED_LISTING = {Reason.INVALID_ARTIFACT, Reason.LIMIT_EXCEEDED}
+_OF_THE_SOURCE = {*_REFUSED_LISTING, Reason.SOURCE_NOT_FOUND, Reason.ACCESS_DENIED, Reason.SECRET_NOT_FOUND}
 
 
 class FailureMemory:
@@ -35,12 +37,22 @@ class FailureMemory:
         if record and failure and failure.key == self._key(record, failure.reason, failure.members):
             raise StallingError(failure.reason, failure.message)
 
-    def uphold(self, record: Record | None) -> None:
-        """While the source cannot be seen, nothing shows that what was refused has been replaced."""
-        failure, stalled = record and record.failure, self._resource.status.condition("Stalled")
-        current = stalled and stalled.observed_generation == self._resource.metadata.generation
-        if failure and stalled and current and failure.message.startswith(stalled.message):
-            raise StallingError(failure.reason, failure.message)
+    def uphold(self, record: Record | None, source_error: ModelError) -> None:
+        """For a model that is intact, while its source fails. Raises unless it may count as up to date."""
+        if source_error.reason in _REFUSED_LISTING:
+            raise source_error
+        status, failure = self._resource.status, record and record.failure
+        stalled, ready = status.condition("Stalled"), status.condition("Ready")
+        if not (stalled and ready and ready.reason == stalled.reason):
+            return
+        # Nothing shows that what was refused has been replaced.
+        refused = stalled.reason in _OF_THE_SOURCE or (
+            failure and failure.message.startswith(stalled.message)
+        )
+        if refused and stalled.observed_generation == self._resource.metadata.generation:
+            if isinstance(source_error, StallingError):
+                raise source_error
+            raise StallingError(Reason(stalled.reason), stalled.message)
 
     def remember(self, error: StallingError, members: tuple[str, ...]) -> None:
         source = self._resource.spec.source

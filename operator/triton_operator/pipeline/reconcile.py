@@ -24,8 +24,6 @@ from triton_operator.serving.loading import NotNoticed
 _SOURCE_REASONS = (Reason.SOURCE_NOT_FOUND, Reason.SOURCE_UNREACHABLE, Reason.ACCESS_DENIED)
 # These say nothing against what was downloaded so far.
 _RESUMABLE = (*_SOURCE_REASONS, Reason.JOB_FAILED)
-# The source was seen, and what it holds is refused.
-_REFUSED_UPLOAD = (Reason.INVALID_ARTIFACT, Reason.LIMIT_EXCEEDED)
 
 
 def reconcile(
@@ -70,10 +68,8 @@ class _Pass(Observer):
         intact = self.outcome.deployed and not self.drift
         work = plan(current, self.spec_digest, self.fingerprint, intact=intact)
         source_error = self.outcome.source_error
-        if source_error:
-            if source_error.reason in _REFUSED_UPLOAD:
-                raise source_error
-            failures.uphold(record)
+        if source_error and work is Work.NONE:
+            failures.uphold(record, source_error)
         if current and work is Work.NONE:
             self.note(up_to_date=True, depends_on=self.outcome.depends_on | set(current.members))
             if not source_error:
@@ -114,6 +110,8 @@ class _Pass(Observer):
             self._roll_out(record, failures)
         else:
             self.publisher.withdraw(record)
+            if record.failure:
+                self.publisher.announce_withdrawal(record, record.failure.message)
 
     def _publish(self, record: Record | None, failures: FailureMemory) -> None:
         try:

@@ -20,7 +20,7 @@ from triton_operator.serving.fleet import Fleet
 
 @contextmanager
 def taking_away(
-    store: ModelStore, fleet: Fleet | None, name: str, *, may_fence: bool = True
+    store: ModelStore, fleet: Fleet | None, name: str, *, may_fence: bool = True, patient: bool = False
 ) -> Iterator[None]:
     """`name` is a version folder, or WHOLE. After an error the fence stays, for the next attempt."""
     if fleet and (store.live / name).is_dir() and fleet.polls():
@@ -33,6 +33,10 @@ def taking_away(
         loaded = name == WHOLE and fleet.pollers_serve(store.name, named)
         if named and not loaded and may_fence and (store.live / CONFIG).is_file():
             fence.put_up(store, serving_only(found.config_file, sorted(staying)))
-        fleet.await_released(store.name, leaving, staying if fence.is_up(store) or not named else set())
+        if staying and (fence.is_up(store) or not named):
+            # Under --model-config-name, Triton reads another file than the fence.
+            certain = bool(config.ByteSize()) and not (store.live / "configs").exists()
+            fleet.await_handover(store.name, leaving, staying, certain=certain)
+        fleet.await_released(store.name, leaving, patient=patient)
     yield
     fence.lift(store)

@@ -89,25 +89,28 @@ class Publisher:
             raise
         except StallingError as error:
             try:
-                record = self.withdraw(record)
+                # A second try must follow in this pass, so a slow replica is waited for.
+                record = self.withdraw(record, patient=True)
             except TransientError as delay:
                 raise WithdrawalDelayed(error, delay) from None
             if second_try := self._second_try(record, rollout):
                 return self.finish(self.begin(record, second_try))
-            restored = (
-                f"version {record.current.number} is as before" if record.current else "nothing is served"
-            )
-            message = f"The change was withdrawn, and {restored}. {error}"
-            self._surroundings.event(ROLLED_BACK, message, warning=True)
+            self.announce_withdrawal(record, error.message)
             raise
 
-    def withdraw(self, record: Record) -> Record:
+    def announce_withdrawal(self, record: Record, cause: str) -> None:
+        restored = f"version {record.current.number} is as before" if record.current else "nothing is served"
+        self._surroundings.event(
+            ROLLED_BACK, f"The change was withdrawn, and {restored}. {cause}", warning=True
+        )
+
+    def withdraw(self, record: Record, *, patient: bool = False) -> Record:
         if self._fleet:
             self._fleet.await_idle(self._store.name)
             if record.current is None:
                 self._fleet.unload(self._store.name)
             self._fleet.forget(self._store.name)
-        record = journal.undo(self._store, record, self._guard)
+        record = journal.undo(self._store, record, partial(self._guard, patient=patient))
         self._store.prune_originals(record)
         # Not cancellable, and not left to a later pass: a suspended or deleted resource has none.
         if self._fleet and record.current and record.current.number:

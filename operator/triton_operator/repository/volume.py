@@ -44,6 +44,7 @@ class Volume:
         self.state = self.root / STATE_FOLDER
         self._guard = threading.Lock()
         self._lock_file: IO[str] | None = None
+        self._lock_inode = 0
         self._model_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._members: dict[str, set[str]] = {}
 
@@ -57,10 +58,12 @@ class Volume:
                 if not folder.is_dir():
                     folder.mkdir(parents=True, exist_ok=True)
             path = self.state / "lock"
-            if self._lock_file and inode_of(path) == os.fstat(self._lock_file.fileno()).st_ino:
+            if self._lock_file and inode_of(path) == self._lock_inode:
                 return
             self.close()
             self._lock_file = _lock(path)
+            # Asked now: on NFS, the descriptor of a file that another node deleted is stale.
+            self._lock_inode = os.fstat(self._lock_file.fileno()).st_ino
             try:
                 self._recover()
             except OSError:
@@ -135,7 +138,7 @@ class Volume:
                     self._index(store.name, record)
                     findings |= {revision.inspection_key for revision in record.revisions}
                     # Not left to the model's pass, which may never come: a folder is absent between two renames.
-                    if record.rollout:
+                    if record.rollout and not self._model_locks[store.name].locked():
                         journal.recover(store, record.rollout)
             except (StallingError, JournalMismatch, OSError) as error:
                 logger.warning("The model %s is left to its own pass: %s", store.name, error)

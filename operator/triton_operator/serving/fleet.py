@@ -29,6 +29,14 @@ def _pending(cause: object) -> TransientError:
     return TransientError(Reason.LOAD_PENDING, f"{cause}. This is retried.")
 
 
+def _refuse_busy(model: str, busy: list[Replica]) -> None:
+    if busy:
+        raise _pending(
+            f"Triton at {busy[0].url} is still loading {model!r}, which cannot be taken away meanwhile. "
+            "If the load hangs, restart that server"
+        )
+
+
 class Fleet:
     def __init__(self, urls: Iterable[str], load_timeout: float) -> None:
         self.replicas: list[Replica] = []
@@ -127,10 +135,14 @@ class Fleet:
 
     def await_idle(self, model: str) -> None:
         """Waits for commanded loads. Taking away a Python version that is loading hangs the server."""
-        self._await_loads(model, None, self._reachable(commanded=True), 0)
+        commanded = self._reachable(commanded=True)
+        _refuse_busy(model, self._await(commanded, lambda each: not loading.versions_loading(each, model)))
 
-    def await_released(self, model: str, leaving: set[int], staying: set[int]) -> None:
-        """Waits for polling servers to finish with versions that the config now passes over for `staying`."""
+    def await_handover(self, model: str, leaving: set[int], staying: set[int], *, certain: bool) -> None:
+        """Waits for polling servers to act on a config that passes over `leaving`, if it is `certain` that they do.
+
+        The index shows no reload of a served version. Polls take turns, so a later one proves its end.
+        """
 
         def moved_on(replica: Replica) -> bool:
             states = replica.versions(model)
@@ -139,21 +151,16 @@ class Fleet:
             )
 
         pollers = self._reachable(commanded=False)
-        if staying:
-            # The index shows no reload of a served version. Polls take turns, so a later one proves its end.
-            self._await(pollers, moved_on, patient=True)
-        self._await_loads(model, leaving, pollers, _SCAN_SECONDS)
+        self._await(pollers, moved_on, patient=certain and all(each.seen_polling for each in pollers))
 
-    def _await_loads(self, model: str, versions: set[int] | None, among: list[Replica], hold: float) -> None:
+    def await_released(self, model: str, leaving: set[int], *, patient: bool) -> None:
+        """Waits until no polling server is loading these versions, or about to."""
+
         def idle(replica: Replica) -> bool:
-            busy = loading.versions_loading(replica, model)
-            return not (busy if versions is None else busy & versions)
+            return not loading.versions_loading(replica, model) & leaving
 
-        for replica in self._await(among, idle, hold=hold):
-            raise _pending(
-                f"Triton at {replica.url} is still loading {model!r}, which cannot be taken away meanwhile. "
-                "If the load hangs, restart that server"
-            )
+        pollers = self._reachable(commanded=False)
+        _refuse_busy(model, self._await(pollers, idle, hold=_SCAN_SECONDS, patient=patient))
 
     def unload(self, model: str) -> None:
         """Unloads where commands are taken. The call returns at once, while the files are still in use."""
@@ -180,7 +187,10 @@ class Fleet:
         hold: float = 0,
         patient: bool = False,
     ) -> list[Replica]:
-        """Waits a while for all that are reachable to be done for `hold` seconds. Returns those that are not."""
+        """Waits a while for all that are reachable to be done for `hold` seconds. Returns those that are not.
+
+        A `patient` wait lasts as long as a load may.
+        """
         since = time.monotonic()
         deadline = since + (self._load_timeout if patient else min(_UNLOAD_SECONDS, self._load_timeout))
         while True:

@@ -31,7 +31,7 @@ _OTHER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".7z", ".
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
 _TORCH_RECORDS = re.compile(r"[^/]+/(data\.pkl|\.data/version|archive_format)")
 _INDEX_BYTES_PER_FILE = 512
-_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_ENCRYPTED, _UTF8_NAME, _UNICODE_PATH_FIELD = 0x1, 0x800, 0x7075
 # The header, and one block of extended fields with its own header.
 _USUAL_TAR_HEADER = 3 * tarfile.BLOCKSIZE
 _DAMAGE = (
@@ -175,7 +175,14 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
     """macOS writes UTF-8 without setting the flag, and zipfile then takes the bytes for code page 437."""
     if info.flag_bits & _UTF8_NAME:
         return info.orig_filename
-    return info.orig_filename.encode("cp437").decode(errors="surrogateescape")
+    name, extra = info.orig_filename.encode("cp437"), info.extra
+    # WinRAR, 7-Zip and Info-ZIP state the name in UTF-8 in a field of its own.
+    while len(extra) >= 4:
+        field, size = struct.unpack_from("<HH", extra)
+        if field == _UNICODE_PATH_FIELD and size > 5 and extra[5:9] == struct.pack("<I", zlib.crc32(name)):
+            name = extra[9 : 4 + size]
+        extra = extra[4 + size :]
+    return name.decode(errors="surrogateescape")
 
 
 def _zip_opener(zipped: zipfile.ZipFile) -> Callable[[Member], IO[bytes]]:

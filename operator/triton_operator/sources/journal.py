@@ -45,7 +45,7 @@ class Journal:
         return self._parts.get((file.path, file.etag, file.size), {})
 
     def record(self, file: RemoteFile, index: int, length: int, digest: bytes) -> None:
-        self._append([file.path, file.etag, file.size, index, length, digest.hex()], length)
+        self._append([file.path, file.etag, file.size, index, length, digest.hex()], file.size)
 
     def forget(self, file: RemoteFile) -> None:
         self._append([file.path, file.etag, file.size, None, None, None], CHECKPOINT_BYTES)
