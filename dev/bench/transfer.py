@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from dev.bench.downloaders import KSERVE, OURS, TOOLS, Job, Sample
+from dev.bench.downloaders import OURS, TOOLS, Job, Sample
 from dev.minio import Minio
 from dev.proxy import Proxy
 from dev.tools import STACK
@@ -47,9 +47,8 @@ RACES = {
     "large": (LARGE, False, 1.0),
     "shards": (SHARDS, False, 1.0),
     "small": (SMALL, False, 1.5),
-    # Half the size, since the cap on a connection makes these the longest rows.
-    "large-far": (Work(1, GIB), True, 1.0),
-    "shards-far": (Work(8, 128 * MIB), True, 1.0),
+    "large-far": (LARGE, True, 1.0),
+    "shards-far": (SHARDS, True, 1.0),
     "small-far": (SMALL, True, 1.0),
 }
 ROWS = (*RACES, "changed", "resume", "memory")
@@ -79,9 +78,7 @@ class Bench:
             for repeat in range(self._repeats):
                 turn = repeat % len(self._tools)
                 for tool in [*self._tools[turn:], *self._tools[:turn]]:
-                    # It is not in the ratio, and five runs of it would add minutes.
-                    if not (tool == KSERVE and repeat):
-                        samples[tool].append(self._pull(job, tool, work))
+                    samples[tool].append(self._pull(job, tool, work))
         if not far:
             self._samples[work] = samples.get(OURS, [])
         seconds = {tool: median(sample.seconds for sample in runs) for tool, runs in samples.items()}
@@ -168,7 +165,7 @@ def run(repeats: int = 5, rows: Sequence[str] = ROWS, tools: Sequence[str] = TOO
                 "The ratio is to the faster of s5cmd and rclone. "
                 f"Far: a proxy adds {LATENCY * 1000:.0f} ms a request and allows "
                 f"{BYTES_PER_SECOND / 1e6:.0f} MB/s a connection; there s5cmd and rclone are set to "
-                f"16 connections a large file, and 64 files or more at once. {KSERVE} runs once a row.\n"
+                "16 connections a large file, and 64 files or more at once.\n"
             )
         if others := [getattr(bench, row)() for row in rows if row not in RACES]:
             _print_table(["Work", OURS, "Goal, at most"], others)
