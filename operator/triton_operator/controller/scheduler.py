@@ -18,6 +18,9 @@ from triton_operator.controller.passes import Attempt, Result
 # head start is waiting on a transfer or a server, and gives its place up so that small models can pass.
 _STARTING_PASSES = 4
 _HEAD_START_SECONDS = 0.4
+# The head start grows by its own length for this many passes under way. Otherwise, where each takes longer
+# than that to compute, they would pile up and slow one another further.
+_CROWD = 32
 _MAX_PASSES = 512
 _FIRST_REPORT_SECONDS = 0.6
 _REPORT_SECONDS = 2.0
@@ -52,7 +55,7 @@ class Scheduler:
         self._starting = asyncio.Semaphore(_STARTING_PASSES)
         self._running = asyncio.Semaphore(_MAX_PASSES)
         self._stopping = False
-        self._queued = 0
+        self._queued = self._under_way = 0
         self._last_movement = time.monotonic()
 
     def observe(self, body: Json, *, deleted: bool = False) -> None:
@@ -142,11 +145,13 @@ class Scheduler:
                     target=lambda: future.set_result(self._run_pass(attempt)), name=key, daemon=True
                 ).start()
                 done = asyncio.wrap_future(future)
-                await asyncio.wait([done], timeout=_HEAD_START_SECONDS)
+                self._under_way += 1
+                await asyncio.wait([done], timeout=_HEAD_START_SECONDS * (1 + self._under_way / _CROWD))
             pause = _FIRST_REPORT_SECONDS
             while not (await asyncio.wait([done], timeout=pause))[0]:
                 if await asyncio.to_thread(attempt.report):
                     self._last_movement = time.monotonic()
                 pause = _REPORT_SECONDS
+        self._under_way -= 1
         worker.attempt = None
         return done.result()
