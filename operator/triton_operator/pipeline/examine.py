@@ -59,8 +59,10 @@ def examine(
     """`model_dir` may be the folder that Triton is serving, so nothing is written in it."""
     declared = declared_config(bundled_config, spec)
     if declared is None:
-        note = "The bundled config does not parse here, and is passed through with nothing checked. "
-        note += "Any spec.tests run on Triton."
+        note = (
+            "The bundled config does not parse here, and is passed through with nothing checked. "
+            "Any spec.tests run on Triton."
+        )
         return Examined(bundled_config or "", (note,), {}, False, None)
     manager = manager_for(format, _Location(model_dir.parent, name, version, model_dir))
     folder = model_dir / str(version)

@@ -145,10 +145,10 @@ class Fleet:
         """
 
         def moved_on(replica: Replica) -> bool:
-            states = replica.versions(model)
-            return not replica.ready_versions(model) & leaving or any(
-                states[number].state == "LOADING" or states[number].failed for number in staying & set(states)
-            )
+            if not replica.ready_versions(model) & leaving:
+                return True
+            states = (state for number, state in replica.versions(model).items() if number in staying)
+            return any(state.state == "LOADING" or state.failed for state in states)
 
         pollers = self._reachable(commanded=False)
         self._await(pollers, moved_on, patient=certain and all(each.seen_polling for each in pollers))

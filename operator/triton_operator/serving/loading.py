@@ -76,13 +76,12 @@ def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancell
     stale = replica.versions(wanted.model)
     noticed = False
     while not serves(replica, wanted):
-        states = replica.versions(wanted.model)
+        index = replica.index()
+        states = index.get(wanted.model, {})
         waited = time.monotonic() - started
         overdue = waited > min(timeout, _NOTICE_SECONDS)
         # One load holds up all polling.
-        held_up = overdue and any(
-            each.state == "LOADING" for others in replica.index().values() for each in others.values()
-        )
+        held_up = any(each.state == "LOADING" for others in index.values() for each in others.values())
         for number in wanted.versions:
             state = states.get(number)
             if state and state.state == "LOADING":

@@ -104,9 +104,10 @@ def _layout_problems(config: ModelConfig, layout: Layout, folder_name: str) -> I
             root = {"label_filename": "output", "model_warmup": "model_warmup"}.get(field, "parameters")
             yield Problem((root,), f"{field} needs {name!r} beside the versions; add it, or correct this")
     # Without version folders, this is a source that the operator will name and number.
-    if layout.numbered:
-        yield from _name_problems(config, folder_name)
-    if layout.numbered and not modelconfig.served_versions(config, layout.versions):
+    if not layout.numbered:
+        return
+    yield from _name_problems(config, folder_name)
+    if not modelconfig.served_versions(config, layout.versions):
         yield Problem(("version_policy",), f"serves none of the versions {sorted(layout.versions)}")
 
 
