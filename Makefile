@@ -6,16 +6,25 @@ unexport PYTHONDONTWRITEBYTECODE # the tests start Python hundreds of times
 
 BIN := .venv/bin
 VENV := .venv/.installed
-
-.PHONY: demo test lint bench soak generate image image-check
-
-demo: $(VENV) ## Serve a model on a local stack. KEEP=1 leaves the stack up.
-	$(BIN)/python -m dev.demo $(if $(filter-out 0,$(KEEP)),--keep)
-
 # In the order of the files, so that the long ones start first.
-test: $(VENV) ## Run the tests. ARGS goes to pytest.
-	$(BIN)/python -m dev.tools
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo test test-slow test-all tools lint bench soak generate image image-check
+
+demo: tools ## Serve a model on a local stack. KEEP=1 leaves the stack up.
+	@$(BIN)/python -m dev.demo $(if $(filter-out 0,$(KEEP)),--keep)
+
+test: tools ## Run the quick tests. ARGS goes to pytest.
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: tools ## Run the tests that `test` leaves out.
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: tools
+	$(PYTEST) $(ARGS)
+
+tools: $(VENV)
+	@$(BIN)/python -m dev.tools
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -40,6 +49,6 @@ image-check: $(VENV) ## Build the image and serve a model with it. Needs root, b
 
 # Python compiles the few modules that are used, when they are.
 $(VENV): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -e '.[dev]'
-	touch $@
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(BIN)/python -m dev.progress 'Installing the Python packages' $(BIN)/pip install --no-compile -e '.[dev]'
+	@touch $@

@@ -6,9 +6,10 @@ from pathlib import Path
 from triton_operator import modelconfig
 from triton_operator.api.spec import Spec
 from triton_operator.cancellation import Cancellation
+from triton_operator.formats.folders import Layout
+from triton_operator.formats.layout import arrange
 from triton_operator.limits import Limits
-from triton_operator.managers.layout import Layout, arrange
-from triton_operator.pipeline.examine import Examined, examine
+from triton_operator.prepare.examine import Examined, examine
 from triton_operator.repository.digest import FileEntry, hash_file, hash_value
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sandbox.runner import Sandbox
@@ -29,7 +30,7 @@ def tree_of(source: Path) -> SourceTree:
 
 
 class Staged:
-    """A model's folder as the pipeline would stage it, in `workspace`/`name`."""
+    """A model's folder as a pass would stage it, in `workspace`/`name`."""
 
     def __init__(self, source: Path | None, workspace: Path, name: str, spec: Spec) -> None:
         self.name, self.spec, self.workspace, self.folder = name, spec, workspace, workspace / name

@@ -9,7 +9,6 @@ import hashlib
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -18,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dev import ROOT
+from dev.progress import run_quietly, waiting
 
 STACK = ROOT / ".stack"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -99,9 +99,9 @@ def install_once(name: str, pins: tuple[str, ...], install: Callable[[Path, tupl
         with (STACK / f"{name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not complete.exists():
-                print(f"Installing {name} in {folder}", file=sys.stderr)
                 shutil.rmtree(folder, ignore_errors=True)
-                install(folder, pins)
+                with waiting(f"Installing {name} in .stack/"):
+                    install(folder, pins)
                 complete.touch()
     return folder
 
@@ -135,7 +135,7 @@ def _install_triton_python(folder: Path, pins: tuple[str, ...]) -> None:
 
 def _pip_install(target: Path, *requirements: str) -> None:
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-    subprocess.run([*pip, "--target", str(target), *requirements], check=True)
+    run_quietly([*pip, "--target", str(target), *requirements])
 
 
 def _libpython_folder() -> Path:

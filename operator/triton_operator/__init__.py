@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from triton_operator.errors import ModelError
+    from triton_operator.formats.torchscript import TorchScriptStorageManager
     from triton_operator.managers.base import TritonModelStorageManager
     from triton_operator.managers.storage_info import ModelStorageInfo
-    from triton_operator.managers.torchscript import TorchScriptStorageManager
 
 __all__ = ["ModelError", "ModelStorageInfo", "TorchScriptStorageManager", "TritonModelStorageManager"]
 
@@ -15,7 +15,7 @@ __all__ = ["ModelError", "ModelStorageInfo", "TorchScriptStorageManager", "Trito
 _MODULES = {
     "ModelError": "errors",
     "ModelStorageInfo": "managers.storage_info",
-    "TorchScriptStorageManager": "managers.torchscript",
+    "TorchScriptStorageManager": "formats.torchscript",
     "TritonModelStorageManager": "managers.base",
 }
 

@@ -18,6 +18,8 @@ from dev.samples import ask, model_manifest, python_scaler, secret_manifest, tor
 from dev.triton import Triton
 from tests.support.chart import render
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

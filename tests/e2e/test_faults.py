@@ -17,6 +17,8 @@ from dev.tools import binary
 from tests.support.models import contents, leftovers, message, versions_on_disk
 from tests.support.relay import Relay
 
+pytestmark = pytest.mark.slow
+
 # Otherwise the periodic list would stand in for a watch that is dead.
 NO_RELIST = "--stall-time=1h"
 
@@ -230,6 +232,11 @@ def test_tenants_are_kept_apart_and_no_credential_is_ever_shown(site, minio):
     assert {"resource": f"{site.namespace}/m", "reason": "RolledOut"}.items() <= next(
         entry for entry in map(json.loads, site.logs().splitlines()) if entry.get("reason") == "RolledOut"
     ).items()
+    lines = [entry for entry in map(json.loads, site.logs().splitlines()) if "step" in entry]
+    ours = [entry for entry in lines if entry["resource"] == f"{site.namespace}/m"][:5]
+    assert [entry["step"] for entry in ours] == ["observe", "plan", "prepare", "rollout", "status"]
+    assert (ours[1]["decision"], {entry["level"] for entry in ours}) == ("Update", {"info"})
+    assert ours[2]["seconds"] > 0
     metric = site.operator.metric
     assert metric("triton_operator_models", state="ready") == 1
     assert metric("triton_operator_models", state="stalled") == 4

@@ -1,11 +1,14 @@
 """What ArgoCD would see: health, and differences from Git."""
 
 import lupa.lua51
+import pytest
 
 from dev import ROOT
 from dev.process import wait_until
 from dev.proxy import Fault
 from dev.samples import python_scaler
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 

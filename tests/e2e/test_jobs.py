@@ -10,6 +10,8 @@ from dev.samples import python_scaler, torchscript_scaler
 from tests.support.models import leftovers, message
 from triton_operator.modelconfig import parse
 
+pytestmark = pytest.mark.slow
+
 
 def jobs(site):
     return BatchV1Api(site.cluster.api).list_namespaced_job(site.namespace).items

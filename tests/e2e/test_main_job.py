@@ -9,7 +9,7 @@ from dev.process import answers, wait_until
 from dev.samples import ask, model_manifest, python_scaler, torchscript_scaler
 from tests.support.models import contents, leftovers, message, snapshot, versions_on_disk
 
-both_executors = pytest.mark.parametrize("executor", ["local", "job"])
+both_executors = pytest.mark.parametrize("executor", ["local", pytest.param("job", marks=pytest.mark.slow)])
 
 
 def test_minilm_is_served_with_the_embeddings_that_torch_gives(site, start_triton):
@@ -88,6 +88,7 @@ def test_idle_passes_and_a_restart_download_write_and_touch_nothing(site):
     site.start()
     site.wait_for_passes(2)
 
+    assert f"{site.namespace}/m" not in site.operator.process.output()
     assert site.proxy.requests
     assert site.proxy.downloads == []
     assert site.writes() == writes

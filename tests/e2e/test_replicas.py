@@ -1,10 +1,13 @@
 import numpy as np
+import pytest
 import yaml
 
 from dev import ROOT
 from dev.process import wait_until
 from dev.samples import FAIL_ON_LOAD, ask, expecting, python_scaler, torchscript_scaler
 from tests.support.models import message, versions_on_disk
+
+pytestmark = pytest.mark.slow
 
 
 def list_endpoint(site, name, server):

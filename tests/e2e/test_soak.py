@@ -2,6 +2,8 @@ import pytest
 
 from dev.soak import FAULTS, soak
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.usefixtures("needs_triton")
 @pytest.mark.parametrize("mode", ["explicit", "poll"])

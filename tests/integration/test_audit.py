@@ -7,8 +7,8 @@ import pytest
 
 from dev.samples import python_scaler
 from tests.support.models import message, reason
-from triton_operator.pipeline.audit import audit
-from triton_operator.pipeline.executor import LocalExecutor
+from triton_operator.prepare.executor import LocalExecutor
+from triton_operator.prepare.job.audit import audit
 
 
 def described(**changes):

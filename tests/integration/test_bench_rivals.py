@@ -3,6 +3,8 @@ import pytest
 from dev.bench.downloaders import Job
 from dev.proxy import Proxy
 
+pytestmark = pytest.mark.slow
+
 SIZE = 80 << 20
 
 

@@ -10,6 +10,8 @@ from dev.chart import CHART, Release
 from dev.cluster import Cluster
 from dev.process import wait_until
 
+pytestmark = pytest.mark.slow
+
 CRD = "tritonmodels.triton-operator.dev"
 KINDS = "deployments,services,configmaps,networkpolicies,roles,rolebindings,clusterroles,clusterrolebindings"
 EVERYTHING = {"triton": {"enabled": True}, "executor": "job", "networkPolicy": {"enabled": True}}

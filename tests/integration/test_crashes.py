@@ -19,6 +19,8 @@ from triton_operator.modelconfig import parse
 from triton_operator.serving import fleet
 from triton_operator.serving.replica import Replica
 
+pytestmark = pytest.mark.slow
+
 FILESYSTEMS = pytest.mark.parametrize("filesystem", [nullcontext, like_nfs], ids=["exchange", "nfs"])
 
 
@@ -181,7 +183,7 @@ def test_a_crash_during_a_withdrawal_ends_with_the_old_version_served(
 
 @FILESYSTEMS
 @pytest.mark.parametrize("kind", ["new version", "signature"])
-def test_a_crash_while_a_polling_server_is_fenced_off_ends_with_the_old_config(
+def test_a_crash_under_an_interim_config_ends_with_the_old_config(
     pipeline, start_triton, tmp_path, monkeypatch, kind, filesystem
 ):
     """The server polls another folder, so that the change stays unverified however long each step takes."""
@@ -198,12 +200,12 @@ def test_a_crash_while_a_polling_server_is_fenced_off_ends_with_the_old_config(
         pipeline.apply("m", uri, allowBreakingChanges=True)
         assert contents(model) != old
 
-    fenced = 0
+    narrowed = 0
     for step in each_crash(pipeline, lambda: pipeline.apply("m", good), filesystem, leave_unverified):
-        fenced += "specific" in entries(model).get("config.pbtxt", "")
+        narrowed += "specific" in entries(model).get("config.pbtxt", "")
         recover(pipeline, filesystem, lambda: pipeline.apply("m", good))
         assert contents(model) == old, step
-    assert fenced
+    assert narrowed
 
 
 @FILESYSTEMS

@@ -13,7 +13,9 @@ from dev.samples import FAIL_ON_LOAD, ask, offset, python_scaler
 from tests.support.crashes import Crash
 from tests.support.models import contents, leftovers, message, reason
 from triton_operator.cancellation import Cancellation, Cancelled
-from triton_operator.repository import fence, files
+from triton_operator.repository import files, interim_config
+
+pytestmark = pytest.mark.slow
 
 SLOW_IMPORT = b"import time; time.sleep(0.5)\n"
 
@@ -98,13 +100,13 @@ def test_withdrawing_a_version_that_is_being_reloaded_does_not_hang_the_server(
     assert ask(triton, "m") == 3
 
 
-def test_a_crash_before_the_fence_does_not_let_recovery_hang_the_server(
+def test_a_crash_before_the_interim_config_does_not_let_recovery_hang_the_server(
     pipeline, triton, hold_back, monkeypatch
 ):
     hold_back("2")
     pipeline.publish("m", source(pipeline, 1))
     with monkeypatch.context() as patch:
-        patch.setattr(fence, "put_up", Mock(side_effect=Crash))
+        patch.setattr(interim_config, "install", Mock(side_effect=Crash))
         with pytest.raises(Crash):
             pipeline.apply("m", source(pipeline, 2, SLOW_IMPORT, on_load=FAIL_ON_LOAD))
     pipeline.restart()

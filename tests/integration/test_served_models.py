@@ -29,6 +29,8 @@ from tests.support.examining import (
 from triton_operator import ModelStorageInfo, TorchScriptStorageManager
 from triton_operator.repository.files import exchange
 
+pytestmark = pytest.mark.slow
+
 ONES = {"INPUT": np.ones(2, np.float32)}
 
 

@@ -88,16 +88,27 @@ def test_with_s3_down_a_model_stays_ready_and_is_never_made_worse(pipeline, mode
     assert snapshot(model) == damaged
 
 
-def test_a_record_of_a_newer_format_is_left_untouched(pipeline, model):
+LATER_RECORDS = {
+    "format 2": lambda record: {"format_version": 2, "unknown": []},
+    "the format 'novel'": lambda record: (
+        record | {"current": record["current"] | {"format": "novel", "more": 1}}
+    ),
+    "the reason 'Novel'": lambda record: record | {"failure": {"key": "", "reason": "Novel", "message": ""}},
+    "the field 'novel'": lambda record: record | {"current": record["current"] | {"novel": 1}},
+}
+
+
+@pytest.mark.parametrize("novelty", LATER_RECORDS)
+def test_a_record_of_a_later_release_is_left_untouched(pipeline, model, novelty):
     path = pipeline.root / ".triton-operator/records/m.json"
-    path.write_text(json.dumps({"format_version": 2, "unknown": []}))
+    path.write_text(json.dumps(LATER_RECORDS[novelty](json.loads(path.read_text()))))
     before = snapshot(model), path.read_bytes()
     pipeline.restart()
 
     status = pipeline.apply("m", pipeline.bucket.uri("v1/"))
     assert reason(status) == "UnsupportedRecord"
     assert "upgrade the operator" in message(status)
-    with pytest.raises(StallingError, match="format 2"):
+    with pytest.raises(StallingError, match=novelty):
         pipeline.delete("m")
     assert (snapshot(model), path.read_bytes()) == before
 

@@ -11,12 +11,12 @@ from triton_operator.api.secret import Secret
 from triton_operator.api.status import Status
 from triton_operator.cancellation import Cancellation
 from triton_operator.limits import Limits
-from triton_operator.pipeline.context import Runtime
-from triton_operator.pipeline.deletion import finalize
-from triton_operator.pipeline.executor import LocalExecutor
-from triton_operator.pipeline.reconcile import reconcile
-from triton_operator.pipeline.settling import Settling
-from triton_operator.pipeline.status import summarise
+from triton_operator.prepare.executor import LocalExecutor
+from triton_operator.reconcile.debounce import Debounce
+from triton_operator.reconcile.deletion import finalize
+from triton_operator.reconcile.environment import Environment, Runtime
+from triton_operator.reconcile.run import run_pass
+from triton_operator.reconcile.status import summarise
 from triton_operator.repository.volume import Volume
 from triton_operator.sandbox.runner import Sandbox
 from triton_operator.serving.fleet import Fleet
@@ -42,7 +42,7 @@ class Pipeline:
         fleet = Fleet(self.urls, self.load_timeout) if self.urls else None
         executor = LocalExecutor(self.sandbox)
         self.runtime = Runtime(
-            Volume(self.root), executor, AccessPolicy(), self.limits, fleet, Settling(self.settle)
+            Volume(self.root), executor, AccessPolicy(), self.limits, fleet, Debounce(self.settle)
         )
 
     def close(self):
@@ -77,16 +77,19 @@ class Pipeline:
         assert status.holds("Ready"), status.condition("Ready")
         return status
 
+    def environment(self, name):
+        return Environment.of(self.resources[name], self.runtime, self, Cancellation())
+
     def again(self, name):
         resource = self.resources[name]
-        self.outcome = reconcile(resource, self.runtime, self, Cancellation())
+        self.outcome = run_pass(resource, self.environment(name))
         status = summarise(resource, self.outcome)
         assert not (status.holds("Stalled") and status.holds("Reconciling"))
         self.resources[name] = resource.model_copy(update={"status": status})
         return status
 
     def delete(self, name):
-        finalize(self.resources[name], self.runtime, self, Cancellation())
+        finalize(self.resources[name], self.environment(name))
         del self.resources[name]
 
     def secret(self, name):

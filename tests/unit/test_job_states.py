@@ -1,5 +1,5 @@
-from triton_operator.controller.job_states import may_write, work_ended
-from triton_operator.controller.job_template import COMMAND
+from triton_operator.controller.jobs.states import may_write, work_ended
+from triton_operator.controller.jobs.template import COMMAND
 
 
 def pod(phase, **states):

@@ -12,9 +12,10 @@ from tests.support.examining import MODULE_SOURCE, PYTHON_SOURCE, onnx_model, st
 from triton_operator import ModelStorageInfo
 from triton_operator.api.spec import Format
 from triton_operator.errors import StallingError
+from triton_operator.formats.folders import Folder
+from triton_operator.formats.layout import arrange
+from triton_operator.formats.registry import manager_for
 from triton_operator.limits import Limits
-from triton_operator.managers.formats import manager_for
-from triton_operator.managers.layout import Folder, arrange
 from triton_operator.repository.digest import hash_file
 
 SCRIPT, WEIGHTS, ONNX = traced(awkward.Plain()), state_dict(awkward.Plain()), onnx_model()

@@ -157,7 +157,7 @@ def test_the_server_gets_no_credentials_and_comes_back_after_dying_or_idling(tmp
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "planted")
     own = Sandbox(SandboxMode.REQUIRED, Limits())
     stage(tmp_path / "first", ONNX).examine(own)
-    first = own._servers["onnx"].process
+    first = own._servers["onnxruntime"].process
     assert b"planted" not in Path(f"/proc/{first.pid}/environ").read_bytes()
     assert "libtorch" not in Path(f"/proc/{first.pid}/maps").read_text()
     first.kill()
@@ -171,7 +171,7 @@ def test_the_server_exits_when_the_operator_dies(tmp_path):
     script = """if True:
         import os
         from triton_operator.sandbox.runner import _Server
-        server = _Server("onnx")
+        server = _Server("onnxruntime")
         print(server.process.pid, flush=True)
         os._exit(9)"""
     pid = int(subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE).stdout)

@@ -33,7 +33,7 @@ class Metadata(ApiModel):
 
     @property
     def owner(self) -> str:
-        """Not the UID, so that a restored or re-created resource finds its files."""
+        """The resource as namespace/name. Not the UID, so that a restored or re-created one finds its files."""
         return f"{self.namespace}/{self.name}"
 
     @property
@@ -55,3 +55,8 @@ class TritonModel(ApiModel):
     @property
     def model_name(self) -> str:
         return self.spec.model_name or self.metadata.name
+
+    @property
+    def reconcile_requested(self) -> bool:
+        """Whether the requestedAt annotation has a value that no pass has acted on yet."""
+        return self.metadata.requested_at not in (None, self.status.last_handled_reconcile_at)

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from triton_operator.api import duration
 from triton_operator.api.base import ApiModel, cel
 from triton_operator.api.tensors import ModelTest, Tensor
+from triton_operator.errors import Reason, StallingError
 
 # Triton aborts on a version folder that overflows its integer. This leaves room for timestamps.
 MAX_VERSION = 10**15
@@ -26,7 +27,17 @@ def is_model_name(name: str) -> bool:
     return bool(re.fullmatch(MODEL_NAME_PATTERN, name)) and len(name) <= MAX_MODEL_NAME and name != "stats"
 
 
+def check_model_name(name: str) -> None:
+    if not is_model_name(name):
+        raise StallingError(
+            Reason.INVALID_CONFIG,
+            f"Triton cannot serve a model named {name!r}. "
+            f"Re-create the resource with a spec.modelName of {MODEL_NAME_RULE}.",
+        )
+
+
 class Format(StrEnum):
+    # The registry of formats: each value names its file in formats/.
     TORCHSCRIPT = "torchscript"
     PYTORCH = "pytorch"
     ONNX = "onnx"

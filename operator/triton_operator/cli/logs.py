@@ -7,6 +7,7 @@ from enum import StrEnum
 
 # At debug level these print requests, which carry tokens, signatures and Secrets.
 _LIBRARIES = ("asyncio", "awscrt", "boto3", "botocore", "kopf", "kubernetes", "s3transfer")
+_FIELDS = ("resource", "reason", "step", "decision", "seconds")
 
 
 class LogFormat(StrEnum):
@@ -29,7 +30,7 @@ class _JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
-        entry |= {key: getattr(record, key) for key in ("resource", "reason") if hasattr(record, key)}
+        entry |= {key: getattr(record, key) for key in _FIELDS if hasattr(record, key)}
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return json.dumps(entry)

@@ -41,7 +41,7 @@ def prepare(folder: Path, credentials: Path) -> None:
     """What a Job runs."""
     from triton_operator.cancellation import Cancelled
     from triton_operator.cli.wiring import cancel_on_sigterm
-    from triton_operator.pipeline.job import carry_out
+    from triton_operator.prepare.job.worker import carry_out
 
     try:
         report = carry_out(folder, credentials, cancel_on_sigterm())

@@ -15,8 +15,8 @@ from rich.progress import (
 )
 
 from triton_operator.api.resource import TritonModel
-from triton_operator.pipeline.outcome import Outcome
-from triton_operator.pipeline.standalone import Listener
+from triton_operator.reconcile.outcome import Outcome
+from triton_operator.reconcile.standalone import Listener
 
 
 @contextmanager

@@ -21,13 +21,13 @@ def render(
     limits: Limits,
 ) -> None:
     """Pull and check each model in a temporary folder, and print its config. The reasoning goes to stderr."""
+    from triton_operator.api.spec import check_model_name
     from triton_operator.cancellation import Cancellation
     from triton_operator.cli.wiring import require_models
     from triton_operator.errors import ModelError
-    from triton_operator.pipeline.observe import look_at_source
-    from triton_operator.pipeline.ownership import check_name
-    from triton_operator.pipeline.prepare import PrepareRequest, prepare
-    from triton_operator.pipeline.standalone import FileSurroundings
+    from triton_operator.prepare.run import PrepareRequest, prepare
+    from triton_operator.reconcile.observe import read_source
+    from triton_operator.reconcile.standalone import FileControlPlane
     from triton_operator.repository.volume import Volume
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.sources.access import AccessPolicy
@@ -40,16 +40,21 @@ def render(
             owner = resource.metadata.owner
             with tempfile.TemporaryDirectory() as folder, closing(Volume(Path(folder))) as volume:
                 try:
-                    check_name(resource.model_name)
+                    check_model_name(resource.model_name)
                     volume.open()
-                    access, listing = look_at_source(
-                        resource, policy, limits, FileSurroundings(resource, manifests), Cancellation()
+                    source = read_source(
+                        resource, policy, limits, FileControlPlane(resource, manifests), Cancellation()
                     )
                     request = PrepareRequest(
-                        volume.root, volume.subpath, resource.model_name, resource.spec, limits, listing
+                        volume.root,
+                        volume.subpath,
+                        resource.model_name,
+                        resource.spec,
+                        limits,
+                        source.listing,
                     )
                     revision = prepare(
-                        request, access, confinement, lambda done, total: None, Cancellation()
+                        request, source.access, confinement, lambda done, total: None, Cancellation()
                     ).revision
                 except (ModelError, OSError) as caught:
                     error = volume.explain(caught) if isinstance(caught, OSError) else caught

@@ -74,16 +74,16 @@ def run(
     from contextlib import closing
 
     from triton_operator.controller import health
-    from triton_operator.controller.job_template import JobTemplate
-    from triton_operator.controller.jobs import JobExecutor
+    from triton_operator.controller.jobs.executor import JobExecutor
+    from triton_operator.controller.jobs.template import JobTemplate
     from triton_operator.controller.kube import ApiError, Kube
     from triton_operator.controller.metrics import Metrics
     from triton_operator.controller.replicas import ReplicaMonitor
     from triton_operator.controller.service import FatalError, Service
     from triton_operator.errors import ModelError
-    from triton_operator.pipeline.context import Runtime
-    from triton_operator.pipeline.executor import LocalExecutor
-    from triton_operator.pipeline.settling import Settling
+    from triton_operator.prepare.executor import LocalExecutor
+    from triton_operator.reconcile.debounce import Debounce
+    from triton_operator.reconcile.environment import Runtime
     from triton_operator.release import releases
     from triton_operator.repository.volume import Volume
     from triton_operator.sandbox.runner import Sandbox
@@ -139,7 +139,7 @@ def run(
         setup = (
             f"{releases()} {sandbox} {landlock_available()} {fleet is None} {template and template.digest}"
         )
-        runtime = Runtime(shared, jobs or local, policy, limits, fleet, Settling(settle_time), setup)
+        runtime = Runtime(shared, jobs or local, policy, limits, fleet, Debounce(settle_time), setup)
         metrics = Metrics(shared.root, lambda: downloaded_bytes() + (jobs.downloaded_bytes if jobs else 0))
         monitor = ReplicaMonitor(fleet, kube, triton_url or (), triton_service) if fleet else None
         service = Service(kube, runtime, namespaces, monitor, metrics, stall_time)

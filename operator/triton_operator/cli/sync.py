@@ -1,4 +1,4 @@
-"""`sync`: the pipeline once, with no cluster."""
+"""`sync`: one pass over each model, with no cluster."""
 
 import json
 import sys
@@ -38,9 +38,9 @@ def sync(
     """Publish the models in some manifests, once, with no cluster. Exits 0 only if all are Ready."""
     from triton_operator.cancellation import Cancelled
     from triton_operator.cli.wiring import cancel_on_sigterm, require_models
-    from triton_operator.pipeline.context import Runtime
-    from triton_operator.pipeline.executor import LocalExecutor
-    from triton_operator.pipeline.standalone import sync_all
+    from triton_operator.prepare.executor import LocalExecutor
+    from triton_operator.reconcile.environment import Runtime
+    from triton_operator.reconcile.standalone import sync_all
     from triton_operator.repository.volume import Volume, VolumeBusy
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.serving.fleet import Fleet

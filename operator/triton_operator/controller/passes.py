@@ -1,4 +1,4 @@
-"""One pass for one resource: read it, run the pipeline, write the result, and say when to come back."""
+"""One pass for one resource: read it, reconcile it, write the result, and say when to come back."""
 
 import logging
 import time
@@ -14,27 +14,17 @@ from triton_operator.cancellation import Cancellation, Cancelled
 from triton_operator.controller.claims import Claims
 from triton_operator.controller.kube import ApiError, Json, Kube, models_path
 from triton_operator.controller.metrics import Metrics
-from triton_operator.controller.reporting import ClusterSurroundings
+from triton_operator.controller.reporting import KubernetesControlPlane
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
-from triton_operator.pipeline import status as statuses
-from triton_operator.pipeline.context import Runtime
-from triton_operator.pipeline.deletion import finalize
-from triton_operator.pipeline.holding import hold
-from triton_operator.pipeline.reconcile import reconcile
+from triton_operator.reconcile import status as statuses
+from triton_operator.reconcile.deletion import finalize
+from triton_operator.reconcile.environment import Environment, Runtime
+from triton_operator.reconcile.retries import SOON_SECONDS, longest_delay
+from triton_operator.reconcile.run import run_pass
+from triton_operator.reconcile.suspension import withdraw_unverified
 from triton_operator.repository.volume import VolumeBusy
 
 logger = logging.getLogger(__name__)
-
-_QUICK_RETRY_SECONDS = 30.0
-# Retrying these repeats a download, a long listing, a copy or a Job.
-_COSTLY = (
-    Reason.LIMIT_EXCEEDED,
-    Reason.CHECKSUM_MISMATCH,
-    Reason.INSUFFICIENT_SPACE,
-    Reason.DEPENDENCY_NOT_READY,
-    Reason.JOB_FAILED,
-    Reason.INTERNAL_ERROR,
-)
 
 
 @dataclass
@@ -44,11 +34,11 @@ class Attempt:
     key: str
     cancel: Cancellation = field(default_factory=Cancellation)
     metadata: Metadata | None = None
-    surroundings: ClusterSurroundings | None = None
+    control_plane: KubernetesControlPlane | None = None
 
     def report(self) -> bool:
-        """Whether there was news."""
-        return self.surroundings is not None and self.surroundings.flush()
+        """Writes the pass's latest interim status. Says whether there was one."""
+        return self.control_plane is not None and self.control_plane.flush()
 
 
 @dataclass(frozen=True)
@@ -79,10 +69,10 @@ class Passes:
             # A rejected patch means that the resource changed under us, which is routine.
             routine = isinstance(error, ApiError) and error.status in (404, 409, 422)
             logger.log(logging.INFO if routine else logging.WARNING, "%s: %s", attempt.key, error)
-            result, label = Result(_QUICK_RETRY_SECONDS, failed=True), "error"
+            result, label = Result(SOON_SECONDS, failed=True), "error"
         except Exception:
             logger.exception("%s: the pass failed", attempt.key)
-            result, label = Result(_QUICK_RETRY_SECONDS, failed=True), "error"
+            result, label = Result(SOON_SECONDS, failed=True), "error"
         self._metrics.passes.labels(label).inc()
         self._metrics.durations.observe(time.monotonic() - started)
         return result
@@ -96,23 +86,24 @@ class Passes:
         resource, invalid = _parse(body)
         attempt.metadata = resource.metadata
         attempt.cancel.check()
-        surroundings = attempt.surroundings = ClusterSurroundings(
+        control_plane = attempt.control_plane = KubernetesControlPlane(
             resource, self._kube, self._claims, self._metrics
         )
+        env = Environment.of(resource, self._runtime, control_plane, attempt.cancel)
         try:
             if resource.metadata.deletion_timestamp:
-                return self._delete(resource, surroundings, attempt.cancel)
+                return self._delete(resource, env)
             if FINALIZER not in resource.metadata.finalizers:
                 self._set_finalizers(resource.metadata, [*resource.metadata.finalizers, FINALIZER])
             if resource.spec.suspend or invalid:
-                hold(resource, self._runtime, surroundings, attempt.cancel)
+                withdraw_unverified(resource, env)
             if resource.spec.suspend:
-                surroundings.write(statuses.suspended(resource))
+                control_plane.write(statuses.suspended(resource))
                 self._metrics.set_state(attempt.key, "suspended")
                 return Result()
             if invalid:
                 raise invalid
-            return self._reconcile(resource, surroundings, attempt.cancel)
+            return self._reconcile(resource, env, control_plane)
         except (Cancelled, ApiError, VolumeBusy):
             raise
         except ModelError as error:
@@ -121,16 +112,16 @@ class Passes:
             logger.exception("%s: the pass failed", attempt.key)
             message = f"The operator failed with {type(error).__name__}. Its log has the details."
             problem = TransientError(Reason.INTERNAL_ERROR, message)
-        wait = self._conclude(surroundings, surroundings.block(problem), problem)
+        wait = self._conclude(control_plane, control_plane.block(problem), problem)
         ensembles = frozenset(self._runtime.volume.ensembles_using(resource.model_name))
         return Result(wait, failed=True, depends_on=ensembles)
 
     def _reconcile(
-        self, resource: TritonModel, surroundings: ClusterSurroundings, cancel: Cancellation
+        self, resource: TritonModel, env: Environment, control_plane: KubernetesControlPlane
     ) -> Result:
-        outcome = reconcile(resource, self._runtime, surroundings, cancel)
-        status = surroundings.conclude(outcome)
-        wait = self._conclude(surroundings, status, outcome.problem)
+        outcome = run_pass(resource, env)
+        status = control_plane.conclude(outcome)
+        wait = self._conclude(control_plane, status, outcome.problem)
         return Result(
             outcome.retry_after or wait,
             failed=outcome.problem is not None and not outcome.retry_after,
@@ -140,24 +131,22 @@ class Passes:
         )
 
     def _conclude(
-        self, surroundings: ClusterSurroundings, status: Status, problem: ModelError | None
+        self, control_plane: KubernetesControlPlane, status: Status, problem: ModelError | None
     ) -> float:
-        resource = surroundings.resource
+        resource = control_plane.resource
         state = "stalled" if status.holds("Stalled") else "ready" if status.holds("Ready") else "reconciling"
         self._metrics.set_state(resource.metadata.owner, state)
         interval = duration.seconds(resource.spec.interval)
         if problem is None:
             return interval
         self._metrics.errors.labels(problem.reason).inc()
-        surroundings.warn_once(problem.reason, problem.message)
-        return interval if problem.reason in _COSTLY else min(interval, _QUICK_RETRY_SECONDS)
+        control_plane.warn_once(problem.reason, problem.message)
+        return longest_delay(problem.reason, interval)
 
-    def _delete(
-        self, resource: TritonModel, surroundings: ClusterSurroundings, cancel: Cancellation
-    ) -> Result:
+    def _delete(self, resource: TritonModel, env: Environment) -> Result:
         metadata = resource.metadata
         if FINALIZER in metadata.finalizers:
-            finalize(resource, self._runtime, surroundings, cancel)
+            finalize(resource, env)
             self._set_finalizers(metadata, [name for name in metadata.finalizers if name != FINALIZER])
             logger.info("%s: deleted", metadata.owner, extra={"resource": metadata.owner})
         return self._gone(metadata.owner)
@@ -177,7 +166,7 @@ class Passes:
 
 
 def _parse(body: Json) -> tuple[TritonModel, StallingError | None]:
-    """The CRD cannot state every rule. A spec that breaks one must still be reported on and be deletable."""
+    """Parses a resource. A spec that breaks a rule which the CRD cannot state comes back bare, with the error."""
     try:
         status = Status.model_validate(body.get("status", {}))
     except ValidationError:

@@ -3,6 +3,8 @@
 import base64
 import logging
 import threading
+import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from triton_operator.api.resource import API_VERSION, KIND, TritonModel
@@ -12,16 +14,16 @@ from triton_operator.controller.claims import Claims
 from triton_operator.controller.kube import ApiError, Kube, models_path
 from triton_operator.controller.metrics import Metrics
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
-from triton_operator.pipeline.outcome import Outcome
-from triton_operator.pipeline.rollout import ROLLED_BACK
-from triton_operator.pipeline.status import blocked, summarise
+from triton_operator.reconcile.outcome import ROLLED_BACK, Outcome
+from triton_operator.reconcile.status import blocked, summarise
+from triton_operator.steplog import StepLog
 
 logger = logging.getLogger(__name__)
 
 _MAX_EVENT_MESSAGE = 1024
 
 
-class ClusterSurroundings:
+class KubernetesControlPlane:
     def __init__(self, resource: TritonModel, kube: Kube, claims: Claims, metrics: Metrics) -> None:
         self.resource = resource
         self._kube, self._claims, self._metrics = kube, claims, metrics
@@ -77,14 +79,26 @@ class ClusterSurroundings:
             return outcome is not None
 
     def conclude(self, outcome: Outcome) -> Status:
-        with self._writing:
-            self._unreported = None
-            return self.write(summarise(self.resource, outcome))
+        return self._write_last(lambda resource: summarise(resource, outcome))
 
     def block(self, error: ModelError) -> Status:
+        return self._write_last(lambda resource: blocked(resource, error))
+
+    def _write_last(self, status_of: Callable[[TritonModel], Status]) -> Status:
+        """Writes and logs the pass's final status."""
+        started = time.monotonic()
         with self._writing:
-            self._unreported = None
-            return self.write(blocked(self.resource, error))
+            self._unreported, before = None, self.resource
+            status = self.write(status_of(before))
+        ready = status.condition("Ready")
+        assert ready
+        StepLog(before.metadata.owner).write(
+            "status",
+            f"Ready is {ready.status} ({ready.reason})",
+            time.monotonic() - started,
+            idle=self.resource is before,
+        )
+        return status
 
     def write(self, status: Status) -> Status:
         metadata = self.resource.metadata

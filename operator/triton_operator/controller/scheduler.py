@@ -1,6 +1,19 @@
-"""One loop for each resource: a pass at a time, woken by changes, and preempted by an edit or a delete."""
+"""Decides when each resource gets a pass.
+
+Every resource has one asyncio loop, which runs a pass in a thread and then sleeps until its next one is due or
+something wakes it: an edit, a change on a replica, or a change to a model that it depends on. So a resource
+never has two passes at once, and any number of wake-ups make one pass. An edit or a delete also cancels the
+pass that is running.
+
+Only a few passes start at a time, because those that compute merely share the interpreter. One that is still
+running after a short head start is taken to be waiting for a transfer or a server, and gives its place to the
+next. That is how a small model gets past large downloads.
+
+No error ends a loop. If passes are queued and none can start, `stuck_for` grows and the liveness probe fails.
+"""
 
 import asyncio
+import logging
 import random
 import time
 from collections.abc import Callable, Iterable
@@ -13,9 +26,10 @@ from triton_operator.api.resource import ADOPT, FINALIZER, REQUESTED_AT
 from triton_operator.controller.claims import key_of
 from triton_operator.controller.kube import Json
 from triton_operator.controller.passes import Attempt, Result
+from triton_operator.reconcile.retries import SOON_SECONDS
 
-# Passes that compute are bounded, since more of them only share the interpreter. One that outlasts its
-# head start is waiting on a transfer or a server, and gives its place up so that small models can pass.
+logger = logging.getLogger(__name__)
+
 _STARTING_PASSES = 4
 _HEAD_START_SECONDS = 0.4
 # The head start grows by its own length for this many passes under way. Otherwise, where each takes longer
@@ -25,10 +39,11 @@ _MAX_PASSES = 512
 _FIRST_REPORT_SECONDS = 0.6
 _REPORT_SECONDS = 2.0
 _JITTER = 0.1
+_THREAD_RETRY_SECONDS = 1.0
 
 
 def trigger_of(body: Json) -> tuple[object, ...]:
-    """What warrants a pass. The operator's own writes do not change it."""
+    """Picks out of a resource what warrants a pass. The operator's own writes do not change it."""
     metadata = body["metadata"]
     annotations = metadata.get("annotations") or {}
     return (
@@ -87,11 +102,11 @@ class Scheduler:
         return set(self._workers)
 
     def stuck_for(self) -> float:
-        """How long passes have been queued without one starting or reporting progress."""
+        """Says how long passes have been queued without one starting or reporting progress."""
         return time.monotonic() - self._last_movement if self._queued else 0
 
     async def stop(self, grace: float) -> None:
-        """A pass that outlasts the grace is abandoned, which the journal allows at any instant."""
+        """Cancels all passes and waits for them. One that outlasts the grace is abandoned, as the journal allows."""
         self._stopping = True
         for worker in self._workers.values():
             worker.wake.set()
@@ -133,25 +148,52 @@ class Scheduler:
         self._queued += 1
         async with self._running:
             async with self._starting:
+                attempt = Attempt(key)
+                done = await self._start(attempt, worker)
                 self._queued -= 1
                 self._last_movement = time.monotonic()
-                if self._stopping:
+                if done is None:
                     return Result()
-                worker.wake.clear()
-                worker.changed_meanwhile.clear()
-                attempt = worker.attempt = Attempt(key)
-                future: Future[Result] = Future()
-                Thread(
-                    target=lambda: future.set_result(self._run_pass(attempt)), name=key, daemon=True
-                ).start()
-                done = asyncio.wrap_future(future)
                 self._under_way += 1
                 await asyncio.wait([done], timeout=_HEAD_START_SECONDS * (1 + self._under_way / _CROWD))
             pause = _FIRST_REPORT_SECONDS
             while not (await asyncio.wait([done], timeout=pause))[0]:
-                if await asyncio.to_thread(attempt.report):
-                    self._last_movement = time.monotonic()
+                await self._report(attempt)
                 pause = _REPORT_SECONDS
         self._under_way -= 1
         worker.attempt = None
         return done.result()
+
+    async def _start(self, attempt: Attempt, worker: _Worker) -> asyncio.Future[Result] | None:
+        """Starts a pass's thread, waiting while the process may have no more. Gives None on shutdown."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(self._run_pass(attempt))
+            except BaseException:
+                logger.exception("%s: the pass failed", attempt.key)
+                future.set_result(Result(SOON_SECONDS, failed=True))
+
+        while not self._stopping:
+            try:
+                Thread(target=run, name=attempt.key, daemon=True).start()
+            except (RuntimeError, MemoryError) as error:
+                logger.warning(
+                    "%s: waiting for a thread (%s). Raise the pod's PID limit.", attempt.key, error
+                )
+                await asyncio.sleep(_THREAD_RETRY_SECONDS)
+            else:
+                worker.wake.clear()
+                worker.changed_meanwhile.clear()
+                worker.attempt = attempt
+                return asyncio.wrap_future(future)
+        return None
+
+    async def _report(self, attempt: Attempt) -> None:
+        """Writes a long pass's progress. The pass runs on if that fails, and must still be waited for."""
+        try:
+            if await asyncio.to_thread(attempt.report):
+                self._last_movement = time.monotonic()
+        except Exception as error:
+            logger.warning("%s: progress was not reported: %s", attempt.key, error)

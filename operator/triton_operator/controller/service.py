@@ -17,7 +17,7 @@ from triton_operator.controller.resync import Resync
 from triton_operator.controller.scheduler import Scheduler
 from triton_operator.controller.watch import Watcher
 from triton_operator.errors import ModelError
-from triton_operator.pipeline.context import Runtime
+from triton_operator.reconcile.environment import Runtime
 from triton_operator.repository.volume import VolumeBusy
 
 logger = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class Service:
             self._scheduler.observe(body)
 
     async def _watch(self) -> None:
-        """Kopf gets a thread and a loop of its own, because it cancels every task in its loop when it stops."""
+        """Runs Kopf in a thread and a loop of its own, because it cancels every task in its loop when it stops."""
         loop = asyncio.get_running_loop()
         watcher = Watcher(
             self._namespaces, lambda body, deleted: loop.call_soon_threadsafe(self._on_event, body, deleted)
@@ -120,11 +120,12 @@ class Service:
             watcher.stop()
 
     async def _keep_lock(self) -> None:
-        """Wiping the volume frees its lock, and an operator that was waiting may take it first."""
+        """Takes the volume's lock again whenever a wipe frees it. Fails if a waiting operator gets it first."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                with suppress(OSError):  # Each pass tells its resource.
+                # Each pass tells its resource of an OSError, and the scheduler logs a lack of threads.
+                with suppress(OSError, RuntimeError):
                     await asyncio.to_thread(self._runtime.volume.open)
             except VolumeBusy as error:
                 raise FatalError(f"This operator has lost the volume. {error}") from None

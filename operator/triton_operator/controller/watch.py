@@ -35,7 +35,7 @@ class Watcher:
         while not self._stop.is_set():
             try:
                 asyncio.run(self._attempt())
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
                 # An API server that is starting up can refuse a valid token, which Kopf takes as final.
                 # The repr of an aiohttp error has the request's headers, and so the token.
                 logger.warning("The watch ended and is restarted: %s: %s", type(error).__name__, error)

@@ -19,8 +19,13 @@ from triton_operator.inspection.subject import Run, Subject, attempt, find_start
 from triton_operator.inspection.tensors import Caller, best_device, require_supported
 
 
-def load(path: Path) -> torch.nn.Module:
-    """As Triton's runtime does: the first Module class by name, imported ones included."""
+def warm_up() -> None:
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+
+
+def load(path: Path, threads: int) -> torch.nn.Module:
+    """Builds the first Module class by name, imported ones included, as Triton's runtime does."""
+    torch.set_num_threads(threads)
     spec = importlib.util.spec_from_file_location("model", path)
     assert spec is not None
     assert spec.loader is not None

@@ -24,6 +24,10 @@ _DATA_TYPES: dict[str, DataType] = {
 }
 
 
+def warm_up() -> None:
+    """Does nothing: importing onnxruntime is all that a worker can be spared."""
+
+
 def load(path: Path, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads

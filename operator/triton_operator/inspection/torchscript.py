@@ -1,5 +1,6 @@
 """Inspects a TorchScript module."""
 
+import io
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -39,8 +40,20 @@ class Loaded:
         return Caller(wrapper.wrap(self.module, source).forward if source else self.module, self.device, keys)
 
 
-def load(path: Path) -> Loaded:
-    """The author's module, also from a published file that has it in a wrapper."""
+def warm_up() -> None:
+    """Inspects a tiny model, so that forked workers inherit what torch sets up on first use."""
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    source = "def forward(self, x: Tensor):\n    return [torch.matmul(x, torch.ones([2, 2]))]\n"
+    saved = io.BytesIO()
+    torch.jit.save(wrapper.wrap(torch.nn.Module(), source), saved)
+    module = torch.jit.load(io.BytesIO(saved.getvalue()))  # type: ignore[no-untyped-call]
+    inspect(Loaded(module, torch.device("cpu")), [Example("x", "FP32", (1, 2))])
+
+
+def load(path: Path, threads: int | None = None) -> Loaded:
+    """Loads the author's module, also from a published file that has it in a wrapper."""
+    if threads:
+        torch.set_num_threads(threads)
     extra = {WRAPPER_SOURCE: b"", _TRACED_INPUTS: b""}
     device = best_device()
     try:

@@ -1,1 +1,1 @@
-"""TritonModelStorageManager, and one subclass for each model format."""
+"""TritonModelStorageManager: the one config generator and the one existence check."""

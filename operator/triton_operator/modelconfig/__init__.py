@@ -2,24 +2,26 @@
 
 from triton_operator.modelconfig.ensemble import check_wiring, members
 from triton_operator.modelconfig.overrides import from_spec, merge
-from triton_operator.modelconfig.parsing import parse, read_text
+from triton_operator.modelconfig.parsing import lenient_parse, parse, read_text
 from triton_operator.modelconfig.proto import ModelConfig
 from triton_operator.modelconfig.rendering import edit, render
 from triton_operator.modelconfig.scheduler_rules import initial_state_files
 from triton_operator.modelconfig.schema import json_schema
 from triton_operator.modelconfig.signature import Signature, TensorSignature, breaking_change, signature_of
-from triton_operator.modelconfig.validation import served_versions, validate
+from triton_operator.modelconfig.validation import backend_of, served_versions, validate
 
 __all__ = [
     "ModelConfig",
     "Signature",
     "TensorSignature",
+    "backend_of",
     "breaking_change",
     "check_wiring",
     "edit",
     "from_spec",
     "initial_state_files",
     "json_schema",
+    "lenient_parse",
     "members",
     "merge",
     "parse",

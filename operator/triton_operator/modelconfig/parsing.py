@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -130,3 +131,12 @@ def _unescape(escape: re.Match[bytes]) -> bytes:
     if escape["letter"][0] not in _LETTERS:
         raise ValueError(f"{escape[0].decode(errors='ignore')} is not an escape; write \\\\ for a backslash")
     return bytes([_LETTERS[escape["letter"][0]]])
+
+
+@lru_cache(maxsize=64)
+def lenient_parse(text: str) -> ModelConfig:
+    """Parses a stored config. One that does not parse comes back empty. The result is shared: do not modify it."""
+    try:
+        return parse(text, allow_placeholders=True)
+    except StallingError:
+        return ModelConfig()

@@ -45,6 +45,14 @@ def located(found: Iterable[Problem], config: ModelConfig, text: str | None, ori
         yield f"{origin}{f':{line}' if line else ''}: {dotted(path)}: {complaint}"
 
 
+def backend_of(config: ModelConfig) -> str:
+    if config.HasField("ensemble_scheduling"):
+        return "ensemble"
+    if config.platform == "torch_aoti":  # the PyTorch backend too, but with files of its own
+        return "torch_aoti"
+    return str(config.backend or PLATFORM_BACKENDS.get(config.platform, config.platform))
+
+
 def served_versions(config: ModelConfig, available: Iterable[int]) -> set[int]:
     policy, newest_first = config.version_policy, sorted(set(available), reverse=True)
     if not config.HasField("version_policy"):

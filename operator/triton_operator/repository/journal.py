@@ -1,11 +1,17 @@
-"""Carries a model's directory through a rollout's stages, writing the record before each."""
+"""Carries a model's directory through a rollout's stages, so that a crash at any instant can be recovered.
+
+A rollout is a list of stages, and a stage is a list of swaps. A swap names one entry of the directory, and a
+home in staging for each of the old and the new one; whichever is not at its home is live. So the filesystem
+itself shows how far a stage got, and a stage can be repeated or reversed any number of times. The record holds
+the list, the current stage and the direction, and is written before the stage's first rename.
+"""
 
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from triton_operator.repository import fence, files
+from triton_operator.repository import files, interim_config
 from triton_operator.repository.record import (
     CONFIG,
     VERSION_FOLDER,
@@ -45,7 +51,7 @@ class Step:
 def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[Step]) -> Record:
     """Makes the staged files durable and writes the journal. Nothing is live yet."""
     ours = record.current.own_entries() if record.current else set()
-    shelf = store.new_shelf()
+    adopted = store.new_adopted_folder()
     inodes: dict[str, int | None] = {}
     outgoing = store.outgoing
     store.discard(outgoing)
@@ -61,7 +67,7 @@ def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[S
             disposable = not store.exists() or all(entry.name in ours for entry in store.live.iterdir())
         else:
             disposable = name in ours or name in inodes
-        old = outgoing / str(index) / (name or store.name) if disposable else shelf / name
+        old = outgoing / str(index) / (name or store.name) if disposable else adopted / name
         old_inode = inodes[name] if name in inodes else inode_of(store.live / name)
         inodes[name] = inode_of(new)
         return Swap(
@@ -98,6 +104,22 @@ def _keep_originals(store: ModelStore) -> None:
             os.rename(path, store.originals / path.name)
 
 
+def lost_files(store: ModelStore, rollout: Rollout) -> tuple[str, ...]:
+    """Lists the paths of a rollout's target that are neither live nor waiting in staging."""
+    target = rollout.target
+    needed = [
+        path
+        for name, files in target.entries().items()
+        if name not in target.foreign
+        for path in files or [name]
+    ]
+    return tuple(
+        path
+        for path in (*needed, CONFIG)
+        if not (os.path.lexists(f"{store.live}/{path}") or os.path.lexists(f"{store.staged}/{path}"))
+    )
+
+
 def apply(store: ModelStore, rollout: Rollout, guard: Guard) -> None:
     """Finishes the renames of the current stage, in the journal's direction."""
     for swap in _in_order(rollout):
@@ -106,7 +128,7 @@ def apply(store: ModelStore, rollout: Rollout, guard: Guard) -> None:
 
 
 def recover(store: ModelStore, rollout: Rollout) -> None:
-    """Like `apply`, but stops before anything that only the model's pass can take away safely."""
+    """Applies the current stage, but stops before anything that only the model's pass can take away safely."""
     for swap in _in_order(rollout):
         if _needs_guard(rollout, swap) and (store.live / swap.name).is_dir():
             return
@@ -118,7 +140,7 @@ def _in_order(rollout: Rollout) -> tuple[Swap, ...]:
 
 
 def _needs_guard(rollout: Rollout, swap: Swap) -> bool:
-    """A version that makes way for another is not guarded: it has to serve until that one has loaded."""
+    """Says whether a swap takes a version away. One that makes way for another must serve until that has loaded."""
     is_version = VERSION_FOLDER.fullmatch(swap.name) is not None
     if rollout.undoing:
         return swap.name == WHOLE or (is_version and swap.old.inode is None)
@@ -142,5 +164,5 @@ def undo(store: ModelStore, record: Record, guard: Guard) -> Record:
         rollout = replace(record.rollout, stage=stage, undoing=True)
         store.write(replace(record, rollout=rollout))
         apply(store, rollout, guard)
-    fence.lift(store)
+    interim_config.remove(store)
     return store.write(replace(record, rollout=None))

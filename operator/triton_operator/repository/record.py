@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
-from triton_operator.api.spec import Format
+from triton_operator.api.spec import Format, Spec
 from triton_operator.errors import Reason, StallingError
 from triton_operator.repository.digest import FileEntry, hash_value
 
@@ -24,8 +24,14 @@ def content_digest(files: Files) -> str:
     return hash_value({path: entry.digest for path, entry in files.items()})
 
 
+def spec_digest(spec: Spec) -> str:
+    """Digests what a spec asks to be served. Defaults are left out, so that a new field changes no stored digest."""
+    ignored = {"interval", "suspend", "deletion_policy"}
+    return hash_value(spec.model_dump(mode="json", exclude=ignored, exclude_defaults=True))
+
+
 def with_marker(config: str, marker: str | None) -> str:
-    """A polling Triton reports no reload, except by echoing a parameter that came with it."""
+    """Adds a parameter to a config. A polling Triton reports no reload, except by echoing such a parameter."""
     if marker is None:
         return config
     return f'{config}\nparameters {{ key: "{MARKER_PARAMETER}" value {{ string_value: "{marker}" }} }}\n'
@@ -152,6 +158,7 @@ class Rollout:
     undoing: bool = False
 
 
+@with_config(ConfigDict(extra="forbid"))  # here and below: a field that is ignored is lost at the next write
 @dataclass(frozen=True)
 class Record:
     owner: str
@@ -176,15 +183,33 @@ def encode(record: Record) -> str:
 
 
 def decode(data: bytes, model: str) -> Record | None:
-    """None for a damaged record, which is as good as a lost one."""
+    """Reads a record. A damaged one is as good as lost, and gives None. One of a later release is refused."""
     try:
         document = json.loads(data)
-        if document["format_version"] > FORMAT_VERSION:
-            raise StallingError(
-                Reason.UNSUPPORTED_RECORD,
-                f"The record of model {model!r} has format {document['format_version']}, and this release "
-                f"reads format {FORMAT_VERSION}. It is left untouched: upgrade the operator.",
-            )
+        if (version := document["format_version"]) > FORMAT_VERSION:
+            raise _unsupported(model, f"format {version}, and this release reads format {FORMAT_VERSION}")
         return _adapter().validate_python(document)
+    except ValidationError as error:
+        if novelty := _novelty(error):
+            raise _unsupported(model, f"{novelty}, which this release does not know") from None
+        return None
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def _novelty(error: ValidationError) -> str | None:
+    """Names what a later release added to a record: a format or a reason, or a field in an otherwise whole one."""
+    problems = error.errors()
+    for problem in problems:
+        if problem["type"] == "enum" and isinstance(problem["input"], str):
+            return f"the {problem['loc'][-1]} {problem['input']!r}"
+    if all(problem["type"] == "unexpected_keyword_argument" for problem in problems):
+        return f"the field {problems[0]['loc'][-1]!r}"
+    return None
+
+
+def _unsupported(model: str, content: str) -> StallingError:
+    return StallingError(
+        Reason.UNSUPPORTED_RECORD,
+        f"The record of model {model!r} has {content}. It is left untouched: upgrade the operator.",
+    )

@@ -64,7 +64,7 @@ class ModelStore:
         files.flush(self._record.parent)
         self._on_write(self.name, None)
 
-    def new_shelf(self) -> Path:
+    def new_adopted_folder(self) -> Path:
         """Where adopted files go instead of being deleted."""
         stamp = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
         return self.state / "adopted" / self.name / stamp

@@ -32,9 +32,12 @@ class Drift:
     def __bool__(self) -> bool:
         return bool(self.damaged or self.strays)
 
+    def describe(self) -> str:
+        return f"{', '.join(sorted(self.damaged | self.strays))} changed on the volume"
+
 
 def compare(live: Path, revision: Revision, *, rehash: bool, cancel: Cancellation) -> tuple[Revision, Drift]:
-    """Also returns the revision with today's mtimes, so that a restored volume is hashed only once."""
+    """Finds how a directory differs from a revision. Also returns the revision with the files' present mtimes."""
     damaged = set()
 
     def check(folder: Path, files: Files, top: str | None) -> Files:

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from triton_operator.api.spec import Format
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.formats.registry import FORMATS
 from triton_operator.inspection.failures import SKIP_RUN, failed
 from triton_operator.inspection.findings import Findings
 from triton_operator.limits import MIB, Limits
@@ -164,7 +164,7 @@ class Sandbox:
         return False
 
     def _exchange(self, order: Order, cancel: Cancellation) -> bytes:
-        runtime = "onnx" if order.task.format is Format.ONNX else "torch"
+        runtime = FORMATS[order.task.format].library
         with self._changed:
             if runtime in self._servers and self._servers[runtime].process.poll() is not None:
                 self._servers.pop(runtime).stop()

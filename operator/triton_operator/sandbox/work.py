@@ -1,7 +1,6 @@
 """What the confined process does with a model."""
 
 import importlib
-import io
 import os
 from dataclasses import replace
 from types import ModuleType
@@ -9,12 +8,12 @@ from types import ModuleType
 from triton_operator import modelconfig
 from triton_operator.api.spec import Format
 from triton_operator.errors import Reason, StallingError
+from triton_operator.formats.registry import FORMATS
 from triton_operator.inspection.failures import SKIP_RUN, cause, is_out_of_memory
 from triton_operator.inspection.findings import Findings
 from triton_operator.inspection.model_tests import run_tests
 from triton_operator.sandbox.tasks import Order, Reply
 
-_INSPECTORS = {Format.TORCHSCRIPT: "torchscript", Format.PYTORCH: "eager", Format.ONNX: "onnx"}
 _MAX_THREADS = 4
 
 
@@ -22,21 +21,9 @@ def warm_up(runtime: str) -> None:
     """Pays once for what every task needs. A confined process may be unable to import this package."""
     for message in (Order, Reply):
         message.model_rebuild()
-    if runtime == "onnx":
-        _inspector(Format.ONNX)
-        return
-    import torch
-
-    from triton_operator.inspection import torchscript, wrapper
-    from triton_operator.inspection.findings import Example
-
-    _inspector(Format.PYTORCH)
-    torch.set_num_threads(1)  # a thread pool does not survive a fork
-    source = "def forward(self, x: Tensor):\n    return [torch.matmul(x, torch.ones([2, 2]))]\n"
-    saved = io.BytesIO()
-    torch.jit.save(wrapper.wrap(torch.nn.Module(), source), saved)
-    module = torch.jit.load(io.BytesIO(saved.getvalue()))  # type: ignore[no-untyped-call]
-    torchscript.inspect(torchscript.Loaded(module, torch.device("cpu")), [Example("x", "FP32", (1, 2))])
+    for model_format, manager in FORMATS.items():
+        if manager.library == runtime:
+            _inspector(model_format).warm_up()
 
 
 def perform(order: Order) -> Reply:
@@ -53,14 +40,7 @@ def perform(order: Order) -> Reply:
 
 def _perform(order: Order) -> Findings | None:
     task, inspector = order.task, _inspector(order.task.format)
-    threads = min(_MAX_THREADS, os.cpu_count() or 1)
-    if task.format is Format.ONNX:
-        model = inspector.load(task.model, threads)
-    else:
-        import torch
-
-        torch.set_num_threads(threads)
-        model = inspector.load(task.model)
+    model = inspector.load(task.model, min(_MAX_THREADS, os.cpu_count() or 1))
     if task.prefer_hints:
         model = replace(model, record=b"")
     if task.findings is None:
@@ -75,4 +55,4 @@ def _perform(order: Order) -> Findings | None:
 
 
 def _inspector(model_format: Format) -> ModuleType:
-    return importlib.import_module(f"triton_operator.inspection.{_INSPECTORS[model_format]}")
+    return importlib.import_module(f"triton_operator.inspection.{FORMATS[model_format].inspector}")

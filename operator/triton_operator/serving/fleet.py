@@ -19,10 +19,12 @@ _NO_REPLICAS = "No Triton replica is running"
 
 
 @dataclass(frozen=True)
-class Census:
+class ReplicaCount:
     loaded: int
     total: int
     problem: ModelError | None = None
+    reloaded: tuple[str, ...] = ()
+    """The replicas that lacked the model and have just been given it."""
 
 
 def _pending(cause: object) -> TransientError:
@@ -78,39 +80,40 @@ class Fleet:
         assert canary
         self._canaries[wanted.model] = (wanted.identity, canary)
         try:
-            self._bring(canary, wanted, cancel)
+            self._load_and_test(canary, wanted, cancel)
         except Unreachable as error:
             raise _pending(error) from None
         del self._canaries[wanted.model]
         for replica in modes:
             try:
                 if replica is not canary:
-                    self._bring(replica, wanted, cancel)
+                    self._load_and_test(replica, wanted, cancel)
             except Busy as error:
                 raise _pending(error) from None
             except Unreachable:
                 continue
 
-    def converge(self, wanted: Expectation, cancel: Cancellation, *, load: bool) -> Census:
+    def converge(self, wanted: Expectation, cancel: Cancellation, *, load: bool) -> ReplicaCount:
         """Counts the replicas that serve a verified revision, after loading it where `load` allows."""
         replicas = self.replicas
         problems: list[ModelError] = [] if replicas else [_pending(_NO_REPLICAS)]
-        loaded = 0
+        loaded, reloaded = 0, []
         for replica in replicas:
             try:
-                settled = not load or replica.confirmed.get(wanted.model) == wanted.identity
-                if not (settled and loading.serves(replica, wanted)):
-                    if not load:
-                        raise Unreachable(f"Triton at {replica.url} does not serve version {wanted.version}")
-                    self._bring(replica, wanted, cancel)
+                serves = loading.serves(replica, wanted)
+                if load and not (serves and replica.confirmed.get(wanted.model) == wanted.identity):
+                    self._load_and_test(replica, wanted, cancel)
+                    reloaded += [] if serves else [replica.url]
+                elif not serves:
+                    raise Unreachable(f"Triton at {replica.url} does not serve version {wanted.version}")
                 loaded += 1
             except Unreachable as error:
                 problems.append(_pending(error))
             except StallingError as error:
                 problems.insert(0, error)
-        return Census(loaded, len(replicas), problems[0] if problems else None)
+        return ReplicaCount(loaded, len(replicas), problems[0] if problems else None, tuple(reloaded))
 
-    def _bring(self, replica: Replica, wanted: Expectation, cancel: Cancellation) -> None:
+    def _load_and_test(self, replica: Replica, wanted: Expectation, cancel: Cancellation) -> None:
         cancel.check()
         replica.confirmed.pop(wanted.model, None)
         if replica.takes_commands():
@@ -121,7 +124,7 @@ class Fleet:
         replica.confirmed[wanted.model] = wanted.identity
 
     def forget(self, model: str) -> None:
-        """The files changed, so what the replicas loaded earlier proves nothing."""
+        """Drops what is known of a model whose files changed, so that every replica loads it again."""
         self._canaries.pop(model, None)
         for replica in self.replicas:
             replica.confirmed.pop(model, None)

@@ -61,7 +61,7 @@ class Download:
         if any(self._copy(candidate, buffer) for candidate in local):
             return []
         known = self._transfer.journal.parts(self._file) if self._exists else {}
-        # The pipeline hard-links finished files, perhaps into the repository. Those are never written to.
+        # Staging hard-links finished files, perhaps into the repository. Those are never written to.
         if known and os.stat(self._path).st_nlink > 1:
             self._replace_with_copy(Path(self._path))
         if self._count > 1:

@@ -8,12 +8,11 @@ from pydantic.alias_generators import to_camel
 from triton_operator import modelconfig
 from triton_operator.api.manifests import read_manifests
 from triton_operator.api.resource import TritonModel
-from triton_operator.api.spec import Check
+from triton_operator.api.spec import Check, check_model_name
 from triton_operator.errors import ModelError
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.problems import Problem
 from triton_operator.modelconfig.validation import override_problems, problems
-from triton_operator.pipeline.ownership import check_name
 
 
 def manifest_problems(path: Path) -> Iterator[str]:
@@ -29,7 +28,7 @@ def check_manifests(path: Path) -> list[str] | None:
         document = manifests.document_of(model)
         here = ("spec", "modelName") if model.spec.model_name else ("metadata", "name")
         try:
-            check_name(model.model_name)
+            check_model_name(model.model_name)
         except ModelError as error:
             found.append(document.complaint(here, error.message))
         if (first := claims.setdefault(model.model_name, model)) is not model:

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from triton_operator import modelconfig
 from triton_operator.api.manifests import manifest_files
-from triton_operator.api.spec import Format, Source, Spec
+from triton_operator.api.spec import Source, Spec, check_model_name
 from triton_operator.cli.checks.verdict import Verdict, verdict_on
+from triton_operator.formats.declared import shared_files
+from triton_operator.formats.folders import Layout
+from triton_operator.formats.layout import arrange
+from triton_operator.formats.registry import FORMATS, manager_for
 from triton_operator.limits import Limits
-from triton_operator.managers.declared import shared_files
-from triton_operator.managers.formats import MANAGERS, manager_for
-from triton_operator.managers.layout import Layout, arrange
 from triton_operator.managers.storage_info import ModelStorageInfo
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.ensemble import LATEST
 from triton_operator.modelconfig.problems import Problem
 from triton_operator.modelconfig.validation import located, problems
-from triton_operator.pipeline.ownership import check_name
 from triton_operator.repository.digest import FileEntry
 from triton_operator.repository.record import CONFIG
 from triton_operator.repository.tree import SourceTree
@@ -28,7 +28,7 @@ from triton_operator.sources.paths import is_litter, require_within
 
 _BARE_SPEC = Spec(source=Source(uri="s3://unused"))
 # A script beside other things does not make their folder a model.
-_MODEL_SUFFIXES = tuple({suffix for manager in MANAGERS.values() for suffix in manager.suffixes} - {".py"})
+_MODEL_SUFFIXES = tuple({suffix for manager in FORMATS.values() for suffix in manager.suffixes} - {".py"})
 _IGNORED_VERSION = re.compile("[0vV][0-9]+")
 _ALTERNATIVE = re.compile(r"configs/[^/]+\.pbtxt")
 
@@ -89,11 +89,11 @@ def _model_problems(folder: Path, limits: Limits, read: dict[str, _Model]) -> It
     absolute = Path(os.path.abspath(folder))
     yield from located(_layout_problems(config, layout, absolute.name), config, text, str(path))
     if layout.numbered:
-        check_name(absolute.name)
+        check_model_name(absolute.name)
         for name in filter(_ALTERNATIVE.fullmatch, tree.files):
             other, other_text = _read_config(folder / name, limits)
             yield from located(_name_problems(other, absolute.name), other, other_text, str(folder / name))
-    if layout.format is Format.PYTHON and (folder / str(version := max(layout.versions))).is_dir():
+    if FORMATS[layout.format].is_script and (folder / str(version := max(layout.versions))).is_dir():
         manager_for(layout.format, ModelStorageInfo(absolute.parent, absolute.name, version)).complete(config)
 
 

@@ -1,0 +1,1 @@
+"""Starts and follows the Kubernetes Jobs that run the prepare step."""

@@ -1,0 +1,1 @@
+"""The model formats, one file each, behind the interface in base.py."""

@@ -1,0 +1,193 @@
+"""The interface of a format: how it is recognised, laid out, checked, configured and run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from triton_operator.errors import invalid_artifact
+from triton_operator.formats.content import Content, content_of
+from triton_operator.formats.folders import Layout, refuse_repository, with_suffix
+from triton_operator.inspection.findings import MAX_BATCH_SIZE, Findings
+from triton_operator.managers.base import TritonModelStorageManager
+from triton_operator.managers.sections import lines
+from triton_operator.managers.storage_info import ModelStorageInfo
+from triton_operator.modelconfig import ModelConfig, backend_of
+from triton_operator.modelconfig.problems import invalid
+from triton_operator.repository.tree import SourceTree
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A source's newest version, whose format is to be detected."""
+
+    files: Mapping[str, str]
+    """From each path in the version to where the file can be read."""
+    beside: Collection[str]
+    """The paths of the files beside the version."""
+    config: ModelConfig
+    single_object: bool
+
+    @cached_property
+    def backend(self) -> str:
+        return backend_of(self.config)
+
+    @cached_property
+    def top(self) -> dict[str, Path]:
+        """The files at the top of the version. A config that names a file but no backend narrows it to that."""
+        top = {name: Path(path) for name, path in self.files.items() if "/" not in name}
+        named = self.config.default_model_filename
+        return {named: top[named]} if named in top and not self.backend else top
+
+
+class Evidence(IntEnum):
+    """What speaks for a format, weakest first."""
+
+    NONE = 0
+    ANY_BACKEND = auto()
+    FOLDER_NAME = auto()
+    FILES = auto()
+    CODE = auto()
+    BACKEND_LIBRARY = auto()
+    OWN_BACKEND = auto()
+    CERTAIN = auto()
+
+
+class FormatManager(TritonModelStorageManager):
+    """A format sets the attributes that apply to it, and overrides a method where it differs."""
+
+    backend: ClassVar[str] = ""
+    """Empty where the config chooses it."""
+    identity: ClassVar[Mapping[str, str]] = {}
+    """The fields by which Triton recognises the format."""
+    filename: ClassVar[str] = ""
+    """The main file's usual name. Empty if the format has none."""
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    content: ClassVar[Content | None] = None
+    """What the main file holds, where that tells the format."""
+    is_script: ClassVar[bool] = False
+    """The model is source code, which may as well be a helper beside a model of another format."""
+    inspector: ClassVar[str] = ""
+    """The module of `inspection` that runs the model in the sandbox. Empty if only Triton can run it."""
+    library: ClassVar[str] = ""
+    """What the inspector imports. Formats with the same library share a sandbox process."""
+    records_inputs: ClassVar[bool] = False
+    """The file has the shapes of one example, and the model may take others too."""
+    batches_by_itself: ClassVar[bool] = False
+    """The backend adds dynamic batching to any max_batch_size above 1."""
+
+    def __init__(
+        self,
+        storage_info: ModelStorageInfo,
+        do_dynamic_batching: bool = True,
+        *,
+        artifacts: Sequence[str] = (),
+    ) -> None:
+        super().__init__(storage_info, do_dynamic_batching)
+        self._artifacts = list(artifacts)
+
+    @classmethod
+    def recognise(cls, candidate: Candidate) -> Evidence:
+        """Says how strongly the config and the files point to this format."""
+        return Evidence.OWN_BACKEND if cls.backend and candidate.backend == cls.backend else Evidence.NONE
+
+    @classmethod
+    def holds_model(cls, path: Path) -> bool:
+        """Says whether a file, whatever its name, is a model in this format."""
+        return content_of(path) is cls.content
+
+    @classmethod
+    def place_files(cls, layout: Layout, tree: SourceTree, config: ModelConfig) -> Layout:
+        """Gives a lone model file of another name the name that Triton looks for, and checks each version."""
+        required = cls.required_files(config)
+        if tree.single_object and not required and config.default_model_filename:
+            required = [cls.main_file(config)]
+        versions = {}
+        for number, folder in layout.versions.items():
+            for name in required:
+                if name in folder.files or f"{name}/{cls.filename}" in folder.files:
+                    continue
+                top = [path for path in folder.files if "/" not in path and path not in required]
+                lone = top if len(folder.files) == 1 else with_suffix(top, *cls._suffixes_for(name))
+                if len(lone) == 1:
+                    folder = folder.renamed(lone[0], name)
+                elif not layout.numbered and not top:
+                    refuse_repository(folder.files)
+            cls.check_files(folder.on_disk(tree), config, layout.describe(number))
+            versions[number] = folder
+        return replace(layout, versions=versions)
+
+    @classmethod
+    def _suffixes_for(cls, required_file: str) -> tuple[str, ...]:
+        return cls.suffixes
+
+    @classmethod
+    def main_file(cls, config: ModelConfig) -> str:
+        name: str = config.default_model_filename or cls.filename
+        if {"", ".", ".."} & set(name.split("/")) and name:
+            raise invalid(f"default_model_filename {name!r} is not a path inside the version's folder.")
+        return name
+
+    @classmethod
+    def required_files(cls, config: ModelConfig) -> list[str]:
+        """Lists the files that a version's folder must hold, the main one first."""
+        return [cls.main_file(config)] if cls.filename else []
+
+    @classmethod
+    def check_files(cls, files: Mapping[str, str], config: ModelConfig, where: str) -> None:
+        """Refuses a version that lacks a required file or has a wrong one. `where` names it in messages."""
+        for name in cls.required_files(config):
+            if name not in files and f"{name}/{cls.filename}" not in files:
+                raise invalid_artifact(
+                    f"{where} has no {name}, which the {cls.backend} backend needs. It has: "
+                    f"{', '.join(sorted(files)[:8]) or 'nothing'}. Add it, or name the model's file in "
+                    "spec.config.defaultModelFilename.",
+                )
+            if name in files:
+                cls._check_file(Path(files[name]), name, f"{name} in {where[0].lower()}{where[1:]}")
+
+    @classmethod
+    def _check_file(cls, path: Path, name: str, shown: str) -> None:
+        """Refuses what can be seen to be the wrong file without loading it."""
+
+    def complete(self, config: ModelConfig) -> list[str]:
+        """Adds to a merged config what the files dictate, checks what the backend needs, and gives notes."""
+        return []
+
+    def as_served(self, findings: Findings, config: ModelConfig) -> Findings:
+        """Corrects findings for the way in which Triton calls the model under this config."""
+        return findings
+
+    def needs_wrapping(self, model: Path, findings: Findings) -> bool:
+        """Says whether the main file must be replaced by the wrapper that inspection wrote."""
+        return False
+
+    def _get_model_artifacts(self) -> list[str]:
+        return self._artifacts or self.required_files(ModelConfig())
+
+    def _generate_triton_config_model_info(self) -> list[str]:
+        size = MAX_BATCH_SIZE if self._may_batch() else 0
+        info = lines(name=self._storage_info.model_name, **self.identity, max_batch_size=size)
+        # Protobuf leaves a zero out, and a reader should see that batching is off.
+        return [*info, "max_batch_size: 0"] if self._findings and not size else info
+
+    def _generate_extra(self) -> list[str]:
+        return []
+
+    def _save_model(self, model: nn.Module, example_inputs: dict[str, Tensor]) -> None:
+        raise TypeError(f"{type(self).__name__} deploys existing files; use TorchScriptStorageManager")
+
+
+def require_tensors(config: ModelConfig, why: str) -> None:
+    if not config.input or not config.output:
+        raise invalid(
+            f"The config lists no inputs or no outputs, and {why}. "
+            "List them in spec.config, or in a config.pbtxt beside the model."
+        )

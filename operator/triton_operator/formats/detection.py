@@ -1,0 +1,77 @@
+"""Decides which format a set of files is in, and says what to do when it is in none."""
+
+import re
+from pathlib import Path
+
+from triton_operator.api.spec import Format
+from triton_operator.errors import invalid_artifact
+from triton_operator.formats.base import Candidate
+from triton_operator.formats.content import content_of
+from triton_operator.formats.folders import refuse_repository, some_names, with_suffix
+from triton_operator.formats.registry import FORMATS
+
+_CHECKPOINT = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
+_BINARY = {kind: manager for kind, manager in FORMATS.items() if manager.content}
+_SCRIPTS = {kind: manager for kind, manager in FORMATS.items() if manager.is_script}
+
+
+def detect(candidate: Candidate) -> Format:
+    """Picks the format with the best evidence. If none has any, the main file decides."""
+    evidence = {kind: manager.recognise(candidate) for kind, manager in FORMATS.items()}
+    best = max(evidence, key=evidence.__getitem__)
+    if evidence[best]:
+        return best
+    top = candidate.top
+    found = {kind: name for name in _main_files(candidate) if (kind := _format_of(top[name], name))}
+    if len(found) > 1:
+        raise invalid_artifact(
+            f"The source holds models in several formats ({some_names(found.values())}). "
+            "Choose one with spec.format or source.include."
+        )
+    if not found:
+        refuse_repository(candidate.files)
+        raise invalid_artifact(_advice(candidate))
+    return next(iter(found))
+
+
+def _main_files(candidate: Candidate) -> list[str]:
+    """Lists the files that may be the model. A script counts only if there is no binary model beside it."""
+    top = candidate.top
+    return (
+        [manager.filename for manager in _BINARY.values() if manager.filename in top]
+        or with_suffix(top, *(suffix for manager in _BINARY.values() for suffix in manager.suffixes))
+        or [
+            name
+            for manager in _SCRIPTS.values()
+            for name in with_suffix(top, *manager.suffixes)
+            if name == manager.filename or manager.holds_model(top[name])
+        ]
+        or (list(top) if len(candidate.files) == 1 else [])
+    )
+
+
+def _format_of(path: Path, name: str) -> Format | None:
+    """Judges one file by its content, and then by its name."""
+    for kind, manager in _BINARY.items():
+        if manager.holds_model(path):
+            return kind
+    for kind, manager in (_BINARY | _SCRIPTS).items():
+        if Path(name).suffix.lower() in manager.suffixes:
+            return kind
+    if (content := content_of(path)).is_unusable:
+        raise invalid_artifact(f"{name} is {content.value}")
+    return next((kind for kind, manager in _SCRIPTS.items() if manager.holds_model(path)), None)
+
+
+def _advice(candidate: Candidate) -> str:
+    nested = with_suffix(candidate.files, ".onnx")
+    there = f" Or point source.uri at {nested[0]}, or at its folder." if nested else ""
+    if "config.json" in candidate.top and any(map(_CHECKPOINT.fullmatch, candidate.top)):
+        return (
+            "The source is a Hugging Face checkpoint, which Triton cannot load as it is. Export it with "
+            f"torch.jit.trace or `optimum-cli export onnx`, or add a model.py for the Python backend.{there}"
+        )
+    return (
+        f"No model was recognised among {some_names(candidate.files)}. Upload a TorchScript, ONNX or TensorRT "
+        f"file or a model.py, or set spec.format and name the backend in spec.config.{there}"
+    )

@@ -1,0 +1,25 @@
+"""An ensemble: a config that wires other models together, and an empty version folder."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from triton_operator.formats.base import FormatManager
+from triton_operator.formats.folders import Folder, Layout
+from triton_operator.modelconfig import ModelConfig
+from triton_operator.repository.tree import SourceTree
+
+
+class EnsembleStorageManager(FormatManager):
+    backend = "ensemble"
+    identity: ClassVar[Mapping[str, str]] = {"platform": "ensemble"}
+
+    @classmethod
+    def place_files(cls, layout: Layout, tree: SourceTree, config: ModelConfig) -> Layout:
+        return replace(layout, versions={max(layout.versions): Folder()})
+
+    def _generate_triton_config_inference_mode(self) -> list[str]:
+        return []
+
+
+MANAGER = EnsembleStorageManager

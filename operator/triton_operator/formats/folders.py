@@ -1,0 +1,61 @@
+"""A model's folder as planned: which file of the source goes where."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from triton_operator.api.spec import Format
+from triton_operator.errors import invalid_artifact
+from triton_operator.repository.tree import SourceTree
+
+_NESTED_MODEL = re.compile(r"([^/]+)/(config\.pbtxt|[0-9]+/.+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Folder:
+    files: dict[str, str] = field(default_factory=dict)
+    """From a path in this folder to one in the source."""
+    folders: tuple[str, ...] = ()
+    empty_files: tuple[str, ...] = ()
+
+    def on_disk(self, tree: SourceTree) -> dict[str, str]:
+        """Maps each path in this folder to where the file can be read now."""
+        return {target: f"{tree.root}/{source}" for target, source in self.files.items()}
+
+    def renamed(self, old: str, new: str) -> Self:
+        others = {target: source for target, source in self.files.items() if target != old}
+        return replace(self, files={**others, new: self.files[old]})
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: Format
+    config: str | None
+    """The bundled config's path in the source."""
+    shared: Folder
+    """What lies beside the versions, except the config."""
+    versions: dict[int, Folder]
+    numbered: bool
+    """The source has version folders. Otherwise its only version is listed as 1."""
+
+    def describe(self, number: int) -> str:
+        """Names a version for a message."""
+        return f"Version {number} of the source" if self.numbered else "The source"
+
+
+def refuse_repository(paths: Collection[str]) -> None:
+    """Raises if a source in which no model was found is a whole repository of models."""
+    if models := sorted({match[1] for path in paths if (match := _NESTED_MODEL.fullmatch(path))}):
+        raise invalid_artifact(
+            f"The source is a model repository ({some_names(models)}), and a TritonModel is one model. Point "
+            "source.uri at one model's folder. `triton-operator import` prints a manifest for each."
+        )
+
+
+def with_suffix(names: Collection[str], *suffixes: str) -> list[str]:
+    return sorted(name for name in names if name.lower().endswith(suffixes))
+
+
+def some_names(names: Collection[str]) -> str:
+    return (", ".join(sorted(names)[:8]) or "no files") + (", ..." if len(names) > 8 else "")

@@ -1,0 +1,132 @@
+"""Where each file of a source goes in a model's folder. Reads little, and runs nothing."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from triton_operator import modelconfig
+from triton_operator.api.spec import MAX_VERSION, Format, Spec
+from triton_operator.errors import invalid_artifact
+from triton_operator.formats.base import Candidate
+from triton_operator.formats.declared import declared_config, shared_files
+from triton_operator.formats.detection import detect
+from triton_operator.formats.folders import Folder, Layout
+from triton_operator.formats.registry import FORMATS
+from triton_operator.limits import Limits
+from triton_operator.modelconfig import ModelConfig
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, VERSION_FOLDER
+from triton_operator.repository.tree import SourceTree
+
+# Triton reads a folder's leading digits as a version, unless they start with a zero.
+_MISREAD = re.compile(r"(?!0.)\s*[+-]?[0-9].*", re.DOTALL)
+_ALWAYS_SHARED = ("configs", "warmup")
+
+
+def arrange(tree: SourceTree | None, spec: Spec, limits: Limits) -> Layout:
+    if tree is None:
+        return Layout(Format.ENSEMBLE, None, Folder(), {1: Folder()}, numbered=False)
+    is_config = (lambda path: path.endswith(".pbtxt")) if tree.single_object else CONFIG.__eq__
+    config_path = next(filter(is_config, tree.files), None)
+    text = None if config_path is None else modelconfig.read_text(tree.root / config_path, limits)
+    declared = declared_config(text, spec)
+    config = ModelConfig() if declared is None else declared
+    everything = _select(
+        Folder({path: path for path in tree.files}, tree.folders),
+        lambda path: path != config_path and BYTECODE_CACHE not in path.split("/"),
+    )
+    numbers = _version_folders(everything)
+    if numbers:
+        shared = _select(everything, lambda path: _top(path) not in numbers)
+        versions = {int(number): _inside(everything, number) for number in numbers}
+    else:
+        shared, only = _split_loose(everything, config, has_config=config_path is not None)
+        versions = {1: only}
+    _refuse_misread(shared)
+
+    if any(folder.files for folder in versions.values()):  # an emptied version may leave its folder's marker
+        versions = {number: folder for number, folder in versions.items() if folder.files}
+    if 0 in versions:
+        if len(versions) > 1:
+            raise invalid_artifact(
+                "The source has a version 0, and versions start at 1. Renumber or exclude it."
+            )
+        versions = {1: versions[0]}
+    newest = versions[max(versions)]
+    if spec.format or declared is None:
+        kind = spec.format or Format.OTHER
+    else:
+        kind = detect(Candidate(newest.on_disk(tree), shared.files, config, tree.single_object))
+
+    layout = Layout(kind, config_path, shared, dict(sorted(versions.items())), numbered=bool(numbers))
+    layout = FORMATS[kind].place_files(layout, tree, config)
+    return replace(
+        layout,
+        shared=_block_python_cache(layout.shared),
+        versions={number: _block_python_cache(folder) for number, folder in layout.versions.items()},
+    )
+
+
+def _top(path: str) -> str:
+    return path.partition("/")[0]
+
+
+def _top_folders(folder: Folder) -> set[str]:
+    return {_top(path) for path in folder.files if "/" in path} | set(map(_top, folder.folders))
+
+
+def _select(folder: Folder, keep: Callable[[str], bool]) -> Folder:
+    files = {target: source for target, source in folder.files.items() if keep(target)}
+    return Folder(files, tuple(filter(keep, folder.folders)))
+
+
+def _inside(folder: Folder, name: str) -> Folder:
+    below = _select(folder, lambda path: path.startswith(f"{name}/"))
+    files = {target.partition("/")[2]: source for target, source in below.files.items()}
+    return Folder(files, tuple(path.partition("/")[2] for path in below.folders))
+
+
+def _version_folders(source: Folder) -> set[str]:
+    numbers = set(filter(VERSION_FOLDER.fullmatch, _top_folders(source)))
+    usual = {manager.filename for manager in FORMATS.values()}
+    if usual & source.files.keys() and not any(
+        f"{n}/{name}" in source.files for n in numbers for name in usual
+    ):
+        return set()  # the model is at the top, so these folders are its data
+    for number in numbers:
+        if len(number) > len(str(MAX_VERSION)) or int(number) > MAX_VERSION:
+            raise invalid_artifact(
+                f"The source has a version {number}, above the highest, {MAX_VERSION}. Rename its folder."
+            )
+    return numbers
+
+
+def _split_loose(source: Folder, config: ModelConfig, has_config: bool) -> tuple[Folder, Folder]:
+    wanted = {posixpath.normpath(file.path) for file in shared_files(config)}
+    wanted.update(_ALWAYS_SHARED if has_config else ())
+
+    def is_shared(path: str) -> bool:
+        return any(path == name or path.startswith(f"{name}/") for name in wanted)
+
+    return _select(source, is_shared), _select(source, lambda path: not is_shared(path))
+
+
+def _refuse_misread(shared: Folder) -> None:
+    for name in sorted(filter(_MISREAD.fullmatch, _top_folders(shared))):
+        raise invalid_artifact(
+            f"Triton would take the folder {name!r} for a version, and fail to load it. "
+            "Rename it, or leave it out with source.exclude."
+        )
+    for name in sorted(filter(CONFIG.startswith, map(_top, (*shared.files, *shared.folders)))):
+        raise invalid_artifact(
+            f"Triton would take {name!r} for a second {CONFIG}, and then ignore every change to the model. "
+            "Rename it, move it into a version, or leave it out with source.exclude."
+        )
+
+
+def _block_python_cache(folder: Folder) -> Folder:
+    """Puts an empty file where Python would write its cache, which would make Triton reload the model."""
+    parents = {posixpath.dirname(path) for path in folder.files if path.endswith(".py")}
+    return replace(
+        folder, empty_files=tuple(sorted(posixpath.join(path, BYTECODE_CACHE) for path in parents))
+    )

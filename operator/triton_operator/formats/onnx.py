@@ -1,0 +1,32 @@
+"""ONNX: model.onnx, and any external data beside it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from triton_operator.formats.base import Candidate, Evidence, FormatManager
+from triton_operator.formats.content import Content, require_content
+
+
+class OnnxStorageManager(FormatManager):
+    backend = "onnxruntime"
+    identity: ClassVar[Mapping[str, str]] = {"platform": "onnxruntime_onnx"}
+    filename = "model.onnx"
+    suffixes = (".onnx",)
+    content = Content.ONNX
+    inspector = "onnx"
+    library = "onnxruntime"
+    batches_by_itself = True
+
+    @classmethod
+    def recognise(cls, candidate: Candidate) -> Evidence:
+        if not candidate.backend and f"{cls.filename}/{cls.filename}" in candidate.files:
+            return Evidence.FOLDER_NAME
+        return super().recognise(candidate)
+
+    @classmethod
+    def _check_file(cls, path: Path, name: str, shown: str) -> None:
+        require_content(path, shown, "an ONNX model", Content.ONNX, Content.UNKNOWN)
+
+
+MANAGER = OnnxStorageManager

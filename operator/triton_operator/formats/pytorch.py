@@ -1,0 +1,71 @@
+"""PyTorch: a model.py that defines a module, and its state dict."""
+
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import ClassVar
+
+from triton_operator.formats.base import Candidate, Evidence, FormatManager, require_tensors
+from triton_operator.formats.content import Content, content_of, require_content
+from triton_operator.formats.folders import Layout, with_suffix
+from triton_operator.formats.python import refuse_own_stub
+from triton_operator.formats.torchscript import PYTHON_RUNTIME, TorchScriptStorageManager
+from triton_operator.modelconfig import ModelConfig
+from triton_operator.repository.tree import SourceTree
+
+_WEIGHT_SUFFIXES = TorchScriptStorageManager.suffixes
+
+
+class PyTorchStorageManager(FormatManager):
+    backend = "pytorch"
+    identity: ClassVar[Mapping[str, str]] = {"backend": backend, "runtime": PYTHON_RUNTIME}
+    filename = "model.py"
+    suffixes = (".py",)
+    inspector = "eager"
+    library = "torch"
+
+    @classmethod
+    def recognise(cls, candidate: Candidate) -> Evidence:
+        top = candidate.top
+
+        def holds(content: Content, *suffixes: str) -> bool:
+            return any(content_of(top[name]) is content for name in with_suffix(top, *suffixes))
+
+        if candidate.backend == cls.backend:  # which also loads TorchScript
+            main_file = candidate.config.default_model_filename or cls.filename
+            has_source = main_file.endswith(".py") and with_suffix(top, ".py")
+            return Evidence.CERTAIN if has_source and not holds(Content.TORCHSCRIPT, ".pt") else Evidence.NONE
+        if not candidate.backend and cls.filename in top and holds(Content.STATE_DICT, *_WEIGHT_SUFFIXES):
+            return Evidence.FILES
+        return Evidence.NONE
+
+    @classmethod
+    def place_files(cls, layout: Layout, tree: SourceTree, config: ModelConfig) -> Layout:
+        refuse_own_stub(tree)
+        return super().place_files(layout, tree, config)
+
+    @classmethod
+    def _suffixes_for(cls, required_file: str) -> tuple[str, ...]:
+        return _WEIGHT_SUFFIXES if required_file.endswith(".pt") else cls.suffixes
+
+    @classmethod
+    def required_files(cls, config: ModelConfig) -> list[str]:
+        # Without the weights, Triton silently serves random ones.
+        source = cls.main_file(config)
+        return [source, str(PurePosixPath(source).with_suffix(".pt"))]
+
+    @classmethod
+    def _check_file(cls, path: Path, name: str, shown: str) -> None:
+        if name.endswith(".pt"):
+            require_content(path, shown, "a state dict", Content.STATE_DICT)
+
+    def complete(self, config: ModelConfig) -> list[str]:
+        require_tensors(config, "the PyTorch backend does not complete them")
+        config.runtime = PYTHON_RUNTIME
+        # Left to itself, Triton may fill in model.pt, and the runtime would load that as TorchScript.
+        config.default_model_filename = self.main_file(config)
+        return [
+            "Once Triton has loaded this model, it runs later TorchScript models on the same Python runtime."
+        ]
+
+
+MANAGER = PyTorchStorageManager

@@ -1,1 +1,0 @@
-"""One pass over one model: observe, plan, prepare, publish, roll out, status."""

@@ -1,0 +1,98 @@
+"""Builds a model's config from its findings, its bundled config and its spec."""
+
+from triton_operator import modelconfig
+from triton_operator.api.spec import Spec
+from triton_operator.formats.base import FormatManager
+from triton_operator.formats.declared import parse_bundled
+from triton_operator.inspection.findings import VARIABLE, Batching, Findings
+from triton_operator.managers import fit
+from triton_operator.managers.base import Choices
+from triton_operator.modelconfig import ModelConfig
+from triton_operator.modelconfig.problems import invalid
+
+_UNSTATED = -(2**31)
+
+
+def stated_batch_size(spec: Spec) -> int | None:
+    """Protobuf cannot tell a zero from nothing, and spec.config can."""
+    size = modelconfig.merge(ModelConfig(max_batch_size=_UNSTATED), spec.config or {}).max_batch_size
+    return None if size == _UNSTATED else int(size)
+
+
+def configure(
+    manager: FormatManager, name: str, spec: Spec, bundled: str | None, findings: Findings | None
+) -> tuple[str, ModelConfig]:
+    """The text that the config starts from, and the config that is wanted."""
+    override = modelconfig.from_spec(spec.config or {})
+    if override.name not in ("", name):
+        raise invalid(
+            f"spec.config.name is {override.name!r}, but the model is {name!r}. Use spec.modelName."
+        )
+    text = _generate(manager, spec, override, findings) if bundled is None else bundled
+    base = parse_bundled(text, spec)
+    base.name = name
+    if not base.HasField("version_policy"):
+        base.version_policy.latest.num_versions = spec.retain_versions
+    if not (base.backend or base.platform or override.backend or override.platform):
+        base.MergeFrom(ModelConfig(**manager.identity))
+    if spec.dynamic_batching is False:
+        _stop_batching(base, manager, findings)
+    config = modelconfig.merge(base, spec.config or {})
+    if spec.dynamic_batching is not None:
+        _enforce_batching(config, spec.dynamic_batching, manager, findings)
+    return text, config
+
+
+def _generate(manager: FormatManager, spec: Spec, override: ModelConfig, findings: Findings | None) -> str:
+    size = stated_batch_size(spec)
+    batched = False
+    if findings and size != 0:
+        asked = bool(size or spec.dynamic_batching or override.HasField("dynamic_batching"))
+        declined = spec.dynamic_batching is False and manager.batches_by_itself
+        batched = asked or (findings.batching is Batching.SAFE and not declined)
+    manager.do_dynamic_batching = spec.dynamic_batching is not False
+    return manager.generate_config(findings, Choices(batched, spec.retain_versions))
+
+
+def _stop_batching(config: ModelConfig, manager: FormatManager, findings: Findings | None) -> None:
+    if manager.batches_by_itself and findings:
+        config.CopyFrom(fit.completed(config, findings))
+    if config.HasField("dynamic_batching"):
+        config.ClearField("dynamic_batching")
+    if manager.batches_by_itself and config.max_batch_size > 1 and not config.HasField("sequence_batching"):
+        config.max_batch_size = 0
+        for entry in (*config.input, *config.output):
+            entry.dims.insert(0, VARIABLE)
+            if entry.HasField("reshape"):
+                entry.reshape.shape.insert(0, VARIABLE)
+
+
+def _enforce_batching(
+    config: ModelConfig, wanted: bool, manager: FormatManager, findings: Findings | None
+) -> None:
+    scheduler = config.WhichOneof("scheduling_choice")
+    left_to_triton = not (config.input and config.output)
+    if not wanted:
+        implied = (
+            manager.batches_by_itself and not scheduler and (config.max_batch_size > 1 or left_to_triton)
+        )
+        if implied or scheduler == "dynamic_batching":
+            raise invalid(
+                "spec.dynamicBatching is false, but Triton would batch requests under this config. Remove "
+                "dynamicBatching from spec.config; for ONNX and TensorRT also set maxBatchSize to 0 and "
+                "list all inputs and outputs."
+            )
+        return
+    if findings and findings.unsafe_to_batch and not config.max_batch_size:
+        raise invalid(
+            f"spec.dynamicBatching is true, but this model cannot be batched: {findings.batching_evidence}. "
+            "Remove it."
+        )
+    if scheduler not in (None, "dynamic_batching"):
+        raise invalid(f"spec.dynamicBatching is true, but the config has {scheduler}. Remove one of them.")
+    if not config.max_batch_size and not left_to_triton:
+        raise invalid(
+            "spec.dynamicBatching is true, but the config's max_batch_size is 0. "
+            "Set it, and leave the batch axis out of the dims."
+        )
+    config.dynamic_batching.SetInParent()

@@ -1,0 +1,189 @@
+"""From a model's files to a config under which it is served correctly, or to the reason why it cannot be."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from triton_operator import modelconfig
+from triton_operator.api.spec import Check, Format, Spec
+from triton_operator.api.tensors import DataType
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+from triton_operator.formats.base import FormatManager
+from triton_operator.formats.declared import declared_config
+from triton_operator.formats.registry import manager_for
+from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings
+from triton_operator.limits import Limits
+from triton_operator.managers import fit
+from triton_operator.managers.storage_info import ModelStorageInfo
+from triton_operator.modelconfig import ModelConfig
+from triton_operator.modelconfig.problems import invalid
+from triton_operator.modelconfig.proto import type_name
+from triton_operator.prepare.configure import configure, stated_batch_size
+from triton_operator.prepare.file_checks import check_alternatives, check_files
+from triton_operator.prepare.inspector import Inspector, example_from
+from triton_operator.sandbox.runner import Sandbox
+
+_MAX_NOTES, _MAX_NOTE = 16, 500
+
+
+@dataclass(frozen=True)
+class Examined:
+    config: str
+    notes: tuple[str, ...]
+    """What was concluded, and why."""
+    replaced: dict[str, Path]
+    """From a file of the version to its wrapper in scratch. Empty if the file is that wrapper already."""
+    mixes_rows: bool
+    """Batching is proven unsafe."""
+    inspection_key: str | None
+
+
+def examine(
+    model_dir: Path,
+    version: int,
+    *,
+    name: str,
+    spec: Spec,
+    format: Format,
+    bundled_config: str | None,
+    content_digest: str,
+    cache: Path,
+    scratch: Path,
+    sandbox: Sandbox,
+    limits: Limits,
+    cancel: Cancellation,
+) -> Examined:
+    """Checks and runs one version, and builds its config. `model_dir` may be live, so nothing is written in it."""
+    declared = declared_config(bundled_config, spec)
+    if declared is None:
+        note = (
+            "The bundled config does not parse here, and is passed through with nothing checked. "
+            "Any spec.tests run on Triton."
+        )
+        return Examined(bundled_config or "", (note,), {}, False, None)
+    manager = manager_for(format, _Location(model_dir.parent, name, version, model_dir))
+    folder = model_dir / str(version)
+    check_files(manager, format, model_dir, folder, declared)
+    if Check.CONFIG not in spec.skip_checks:
+        check_alternatives(model_dir, name, limits)
+
+    inspector = findings = key = None
+    if excuse := _why_not_run(manager, format, spec, declared):
+        notes = [f"Not run before publishing: {excuse}. Any spec.tests run on Triton."]
+    else:
+        model = folder / manager.main_file(declared)
+        model = model / manager.filename if model.is_dir() else model
+        inspector = Inspector(model, format, content_digest, cache, scratch, sandbox, limits, cancel)
+        findings, key = _inspect(inspector, manager, spec, declared, bundled=bundled_config is not None)
+        notes = list(findings.notes)
+
+    text, config = configure(manager, name, spec, bundled_config, findings)
+    notes += manager.complete(config)
+    effective = fit.completed(config, findings) if findings else config
+    checked = bundled_config is None or Check.CONFIG not in spec.skip_checks
+    if findings and Check.BATCHING not in spec.skip_checks:
+        fit.check_batching(
+            effective, findings, " To trust the config instead, add Batching to spec.skipChecks."
+        )
+    if checked:
+        modelconfig.validate(config, text=bundled_config)
+    if findings:
+        notes += [
+            _batching_note(effective, findings),
+            *(fit.check_tensors(effective, findings) if checked else ()),
+        ]
+    text = modelconfig.edit(text, config)
+    _check_whole(text, config, version, limits)
+
+    replaced = {}
+    if inspector and findings:
+        if spec.tests:
+            inspector.test(findings, modelconfig.render(effective), spec.tests)
+            notes.append(f"Passed {len(spec.tests)} of {len(spec.tests)} spec.tests before publishing.")
+        if manager.needs_wrapping(model, findings):
+            replaced[manager.main_file(declared)] = inspector.wrap(findings)
+    bounded = tuple(note[:_MAX_NOTE] for note in notes[:_MAX_NOTES])
+    return Examined(text, bounded, replaced, bool(findings and findings.unsafe_to_batch), key)
+
+
+@dataclass(frozen=True)
+class _Location(ModelStorageInfo):
+    """Points a manager at a staged model, whose folder need not have the model's name."""
+
+    folder: Path = Path()
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder
+
+
+def _why_not_run(manager: FormatManager, format: Format, spec: Spec, declared: ModelConfig) -> str | None:
+    if not manager.inspector:
+        return f"only Triton can run the format {format}"
+    if Check.RUN in spec.skip_checks:
+        return "spec.skipChecks has Run"
+    ragged = any(entry.allow_ragged_batch for entry in declared.input)
+    if declared.HasField("sequence_batching") or declared.batch_input or declared.batch_output or ragged:
+        return "Triton's sequence or ragged batcher supplies its inputs"
+    return None
+
+
+def _inspect(
+    inspector: Inspector, manager: FormatManager, spec: Spec, declared: ModelConfig, bundled: bool
+) -> tuple[Findings, str]:
+    examples = [example_from(tensor) for tensor in spec.example_inputs]
+    hints = [] if examples else _hints(spec, declared, bundled)
+    findings, key = inspector.inspect(examples, hints)
+    traced = manager.records_inputs and not findings.used_hints
+    if traced and bundled and declared.input and hints and Check.CONFIG not in spec.skip_checks:
+        # The author may serve another shape than was traced. If it does not run, check_tensors says so.
+        try:
+            if fit.inputs_differ_in_shape(declared, findings):
+                findings, key = inspector.inspect((), hints, prefer_hints=True)
+        except StallingError as error:
+            if error.reason is not Reason.INSPECTION_FAILED:
+                raise
+    findings = manager.as_served(findings, declared)
+    if Check.DETERMINISM not in spec.skip_checks:
+        fit.check_determinism(findings, " If it is meant to be random, add Determinism to spec.skipChecks.")
+    return findings, key
+
+
+def _hints(spec: Spec, declared: ModelConfig, bundled: bool) -> list[Example]:
+    """The inputs that the config declares, else those of the first test."""
+    if not (declared.input and all(type_name(entry.data_type) and entry.dims for entry in declared.input)):
+        return [example_from(tensor) for test in spec.tests[:1] for tensor in test.inputs]
+    if any(
+        size < VARIABLE or not size
+        for entry in declared.input
+        for size in (*entry.dims, *entry.reshape.shape)
+    ):
+        modelconfig.validate(declared)
+    implied = (VARIABLE,) if not bundled and stated_batch_size(spec) is None else ()
+    return [
+        Example(e.name, cast(DataType, type_name(e.data_type)), implied + fit.model_shape(e, declared))
+        for e in declared.input
+    ]
+
+
+def _batching_note(config: ModelConfig, findings: Findings) -> str:
+    on = config.HasField("dynamic_batching")
+    as_found = on == (findings.batching is Batching.SAFE)
+    return (
+        f"Dynamic batching is {'on' if on else 'off'}"
+        f"{', because' if as_found else ' as configured, although'} {findings.batching_evidence}."
+    )
+
+
+def _check_whole(text: str, config: ModelConfig, version: int, limits: Limits) -> None:
+    if version not in modelconfig.served_versions(config, [version]):
+        raise invalid(
+            f"The config's version_policy would not serve version {version}. "
+            "Remove the policy, or set spec.version to a number that it serves."
+        )
+    if len(text.encode()) > limits.max_config_bytes:
+        raise StallingError(
+            Reason.LIMIT_EXCEEDED,
+            f"The config is over {limits.max_config_bytes} bytes. Shorten it, or raise --max-config-bytes.",
+        )

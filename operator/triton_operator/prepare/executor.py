@@ -1,0 +1,55 @@
+"""Where `prepare` runs: in this process by default, or as a Job."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, TransientError
+from triton_operator.prepare.job.handoff import sole_writer
+from triton_operator.prepare.run import Prepared, PrepareRequest, prepare
+from triton_operator.repository.store import ModelStore
+from triton_operator.sandbox.runner import Sandbox
+from triton_operator.sources.access import Access
+
+
+class Executor(Protocol):
+    def prepare(
+        self,
+        request: PrepareRequest,
+        access: Access | None,
+        progress: Callable[[int, int], None],
+        waiting: Callable[[str], None],
+        cancel: Cancellation,
+    ) -> Prepared: ...
+
+    def release(self, store: ModelStore) -> None:
+        """Returns once nothing can write to the model's staging folder."""
+
+
+class LocalExecutor:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+
+    def prepare(
+        self,
+        request: PrepareRequest,
+        access: Access | None,
+        progress: Callable[[int, int], None],
+        waiting: Callable[[str], None],
+        cancel: Cancellation,
+    ) -> Prepared:
+        self.release(request.store)
+        return prepare(request, access, self._sandbox, progress, cancel)
+
+    def release(self, store: ModelStore) -> None:
+        """A Job outlives a switch of executors. Without its order, one that has yet to start does nothing."""
+        try:
+            with sole_writer(store.job):
+                store.discard(store.job)
+        except FileNotFoundError:
+            return
+        except BlockingIOError:
+            raise TransientError(
+                Reason.JOB_FAILED,
+                "A Job that an earlier operator started is still writing this model. Wait for it, or delete it.",
+            ) from None

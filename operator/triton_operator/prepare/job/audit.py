@@ -1,0 +1,98 @@
+"""Checks what a Job left in staging before any of it is published."""
+
+import os
+import re
+import stat
+from dataclasses import replace
+from pathlib import Path
+
+from triton_operator import modelconfig
+from triton_operator.api.spec import Check
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.modelconfig import lenient_parse
+from triton_operator.prepare.numbering import number_versions
+from triton_operator.prepare.run import Prepared, PrepareRequest
+from triton_operator.repository.digest import hash_file
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Files, Revision
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+def _reject(problem: str) -> TransientError:
+    return TransientError(Reason.JOB_FAILED, f"The Job's result was discarded: {problem}. It is run again.")
+
+
+def audit(request: PrepareRequest, prepared: Prepared, cancel: Cancellation) -> Prepared:
+    revision = prepared.revision
+    _check_description(request, revision)
+    _check_config(request, revision)
+    store, entries = request.store, revision.entries()
+    if prepared.staged:
+        expected = {path: entry for files in entries.values() for path, entry in files.items()}
+        _check_tree(store.staged, expected, cancel)
+        folders = {entry.name for entry in store.staged.iterdir() if entry.is_dir()}
+        if not set(map(str, revision.versions)) <= folders <= set(entries):
+            raise _reject("its folders are not the ones that it lists")
+    elif not request.published or request.damaged or request.published.lacks(revision):
+        raise _reject("it staged nothing, though the model differs from the published one")
+    if os.path.lexists(store.staged_originals):
+        originals = {
+            entry.digest: entry for origin in revision.origins.values() for entry in origin.files.values()
+        }
+        kept = {name: originals[name] for name in os.listdir(store.staged_originals) if name in originals}
+        _check_tree(store.staged_originals, kept, cancel)
+    members = tuple(sorted(modelconfig.members(lenient_parse(revision.config))))
+    return replace(prepared, revision=replace(revision, members=members, marker=None, foreign=()))
+
+
+def _check_description(request: PrepareRequest, revision: Revision) -> None:
+    fingerprint = request.listing.fingerprint if request.listing else None
+    if revision.origin != fingerprint or set(revision.origins) != {fingerprint} or not revision.versions:
+        raise _reject("it is not about the listed source")
+    origin = revision.origins[fingerprint or ""]
+    for path in (*origin.files, *origin.folders):
+        if not {"", ".", ".."}.isdisjoint(path.split("/")):
+            raise _reject(f"it lists the path {path!r}")
+    if (
+        not all(_DIGEST.fullmatch(entry.digest) for entry in origin.files.values())
+        or CONFIG in revision.shared
+    ):
+        raise _reject("its list of files is malformed")
+    digests = {number: version.digest for number, version in revision.versions.items()}
+    numbers = set(number_versions(digests, request.spec.version, request.last).values())
+    if numbers != set(digests) and revision.number != (request.published and request.published.number):
+        raise _reject(f"it chose version {revision.number}")
+
+
+def _check_config(request: PrepareRequest, revision: Revision) -> None:
+    if Check.CONFIG in request.spec.skip_checks:
+        return
+    try:
+        config = modelconfig.parse(revision.config)
+        modelconfig.validate(config, text=revision.config)
+    except StallingError as error:
+        raise _reject(f"its config is invalid ({error})") from None
+    if config.name != request.name:
+        raise _reject(f"its config is for {config.name!r}")
+
+
+def _check_tree(root: Path, expected: Files, cancel: Cancellation) -> None:
+    if root.is_symlink() or not root.is_dir():
+        raise _reject(f"{root.name} is not a folder")
+    missing = set(expected)
+    for path in root.rglob("*"):
+        name, status = str(path.relative_to(root)), path.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            continue
+        if not stat.S_ISREG(status.st_mode) or status.st_mode & (stat.S_ISUID | stat.S_ISGID):
+            raise _reject(f"{name!r} is not a plain file")
+        if path.name == BYTECODE_CACHE and status.st_size == 0:
+            continue
+        if name not in expected:
+            raise _reject(f"it does not list {name!r}")
+        if status.st_size != expected[name].size or hash_file(path, cancel) != expected[name].digest:
+            raise _reject(f"{name!r} does not have the digest that it lists")
+        missing.remove(name)
+    if missing:
+        raise _reject(f"{min(missing)!r} is missing")

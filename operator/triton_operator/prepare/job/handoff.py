@@ -1,0 +1,39 @@
+"""`prepare` in another pod: the files through which the operator and a Job talk."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_operator.errors import Reason
+from triton_operator.prepare.run import Prepared, PrepareRequest
+from triton_operator.sandbox.confinement import SandboxMode
+
+ORDER = "order.json"
+REPORT = "report.json"
+PROGRESS = "progress"
+
+
+@dataclass(frozen=True)
+class Order:
+    request: PrepareRequest
+    sandbox: SandboxMode
+    release: str
+
+
+@dataclass(frozen=True)
+class Report:
+    prepared: Prepared | None = None
+    reason: Reason = Reason.JOB_FAILED
+    message: str = ""
+    stalling: bool = False
+    downloaded_bytes: int = 0
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Held by a Job while it works, so that a process that knows of no Jobs can tell."""
+    with (folder / ORDER).open("r+b") as order:
+        fcntl.flock(order, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield

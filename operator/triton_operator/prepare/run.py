@@ -1,0 +1,221 @@
+"""The heavy step: fetch, arrange, inspect, build the config and test, all in staging.
+
+It takes and returns plain values, so that it runs in the operator's process or in a Job.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from triton_operator.api.spec import Spec
+from triton_operator.cancellation import Cancellation
+from triton_operator.formats.folders import Folder, Layout
+from triton_operator.formats.layout import arrange
+from triton_operator.limits import Limits
+from triton_operator.modelconfig import lenient_parse, members, read_text
+from triton_operator.prepare.examine import Examined, examine
+from triton_operator.prepare.numbering import number_versions
+from triton_operator.prepare.reuse import LocalCopies
+from triton_operator.prepare.staging import CopyDiffers, Stager, stamped
+from triton_operator.repository import files
+from triton_operator.repository.digest import FileEntry, hash_file
+from triton_operator.repository.record import Files, Origin, Revision, Version, content_digest
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.tree import SourceTree
+from triton_operator.sandbox.runner import Sandbox
+from triton_operator.sources.access import Access
+from triton_operator.sources.fetch import fetch
+from triton_operator.sources.listing import Listing
+
+
+@dataclass(frozen=True)
+class PrepareRequest:
+    volume: Path
+    subpath: str
+    name: str
+    spec: Spec
+    limits: Limits
+    listing: Listing | None
+    published: Revision | None = None
+    damaged: tuple[str, ...] = ()
+    last: tuple[int, str] | None = None
+    """The highest version so far and its digest, from the volume or, if that was wiped, from the status."""
+
+    @property
+    def store(self) -> ModelStore:
+        return ModelStore(self.volume, self.subpath, self.name)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    revision: Revision
+    """The source's versions, under their final numbers."""
+    staged: bool
+    """False if these files are already published, and only the config may differ."""
+
+
+def prepare(
+    request: PrepareRequest,
+    access: Access | None,
+    sandbox: Sandbox,
+    progress: Callable[[int, int], None],
+    cancel: Cancellation,
+) -> Prepared:
+    store, source, listing = request.store, request.spec.source, request.listing
+    view = store.staging / "view"
+    store.discard(view)
+    store.staging.mkdir(parents=True, exist_ok=True)
+    if not (source and access and listing):
+        return _Preparation(request, None, sandbox, cancel, downloaded=False).run()
+
+    local = LocalCopies(store, request.published, frozenset(request.damaged))
+    if tree := local.view(listing.fingerprint, view, cancel):
+        with suppress(CopyDiffers):
+            return _Preparation(request, tree, sandbox, cancel, downloaded=False).run()
+    tree = fetch(
+        source,
+        access,
+        listing,
+        store.download,
+        local=local.candidates(),
+        limits=request.limits,
+        progress=progress,
+        cancel=cancel,
+    )
+    return _Preparation(request, tree, sandbox, cancel, downloaded=True).run()
+
+
+class _Preparation:
+    def __init__(
+        self,
+        request: PrepareRequest,
+        tree: SourceTree | None,
+        sandbox: Sandbox,
+        cancel: Cancellation,
+        *,
+        downloaded: bool,
+    ) -> None:
+        self._request, self._sandbox, self._cancel = request, sandbox, cancel
+        self._store = request.store
+        self._layout: Layout = arrange(tree, request.spec, request.limits)
+        self._tree = tree or SourceTree(self._store.download, {})
+        self._stager = Stager(self._store, self._tree, cancel, downloaded=downloaded)
+
+    def run(self) -> Prepared:
+        for leftover in (self._store.staged, self._store.staged_originals):
+            self._store.discard(leftover)
+        layout, request = self._layout, self._request
+        digests = {
+            number: content_digest(self._entries(folder)) for number, folder in layout.versions.items()
+        }
+        numbers = number_versions(digests, request.spec.version, request.last)
+        origin = request.listing.fingerprint if request.listing else None
+        tree = self._tree
+        draft = Revision(
+            format=layout.format,
+            config="",
+            versions={
+                numbers[number]: Version(digests[number], self._entries(folder), origin)
+                for number, folder in layout.versions.items()
+            },
+            shared=self._entries(layout.shared),
+            origin=origin,
+            origins={origin: Origin(tree.files, tree.folders, tree.single_object)} if origin else {},
+        )
+
+        if self._is_published(draft):
+            examined = self._examine(self._store.live, draft)
+            if not examined.replaced:
+                return self._finish(draft, examined, staged=False)
+        self._stager.stage(
+            {"": layout.shared} | {str(numbers[n]): folder for n, folder in layout.versions.items()}
+        )
+        examined = self._examine(self._store.staged, draft)
+        draft = self._with_wrappers(draft, draft.number, examined)
+        if examined.replaced:
+            # The config is the wrapper's, so each mirrored version needs one.
+            for number in sorted(draft.versions)[:-1]:
+                draft = self._with_wrappers(draft, number, self._examine(self._store.staged, draft, number))
+        return self._finish(self._stamped(self._renumbered(draft)), examined, staged=True)
+
+    def _entries(self, folder: Folder) -> Files:
+        return {target: self._tree.files[source] for target, source in folder.files.items()}
+
+    def _is_published(self, draft: Revision) -> bool:
+        published = self._request.published
+        if published is None or self._request.damaged:
+            return False
+        return draft.shared.keys() == published.shared.keys() and not published.lacks(draft)
+
+    def _examine(self, model_dir: Path, draft: Revision, older: int | None = None) -> Examined:
+        request, bundled = self._request, self._layout.config
+        spec = request.spec
+        if len(draft.versions) > 1:
+            spec = spec.model_copy(update={"retain_versions": len(draft.versions)})
+        if older is not None:
+            spec = spec.model_copy(update={"tests": []})
+        scratch = self._store.staging / "scratch"
+        self._store.discard(scratch)
+        scratch.mkdir()
+        number = draft.number if older is None else older
+        return examine(
+            model_dir,
+            number,
+            name=request.name,
+            spec=spec,
+            format=draft.format,
+            bundled_config=read_text(self._tree.root / bundled, request.limits, bundled) if bundled else None,
+            content_digest=content_digest(
+                draft.versions[number].files | {f"../{path}": entry for path, entry in draft.shared.items()}
+            ),
+            cache=self._store.inspections,
+            scratch=scratch,
+            sandbox=self._sandbox,
+            limits=request.limits,
+            cancel=self._cancel,
+        )
+
+    def _with_wrappers(self, draft: Revision, number: int, examined: Examined) -> Revision:
+        version = draft.versions[number]
+        entries = dict(version.files)
+        for path, wrapper in examined.replaced.items():
+            target = self._store.staged / str(number) / path
+            os.rename(wrapper, target)
+            target.chmod(files.FILE_MODE)
+            entries[path] = FileEntry(target.stat().st_size, hash_file(target, self._cancel))
+        return replace(draft, versions=draft.versions | {number: replace(version, files=entries)})
+
+    def _renumbered(self, draft: Revision) -> Revision:
+        """After a lost record, a wrapped model is recognised only once its wrapper has been made again."""
+        published, version = self._request.published, draft.versions[draft.number]
+        if not published or not published.versions or self._request.spec.version or len(draft.versions) > 1:
+            return draft
+        if content_digest(published.versions[published.number].files) != content_digest(version.files):
+            return draft
+        os.rename(self._store.staged / str(draft.number), self._store.staged / str(published.number))
+        return replace(draft, versions={published.number: version})
+
+    def _stamped(self, draft: Revision) -> Revision:
+        folders = [
+            ("", draft.shared),
+            *((str(number), each.files) for number, each in draft.versions.items()),
+        ]
+        entries = stamped(self._store.staged, folders)
+        versions = {
+            number: replace(each, files=entries[str(number)]) for number, each in draft.versions.items()
+        }
+        return replace(draft, versions=versions, shared=entries[""])
+
+    def _finish(self, draft: Revision, examined: Examined, *, staged: bool) -> Prepared:
+        self._stager.keep_originals(draft)
+        revision = replace(
+            draft,
+            config=examined.config,
+            versions={n: replace(each, mixes_rows=examined.mixes_rows) for n, each in draft.versions.items()},
+            members=tuple(sorted(members(lenient_parse(examined.config)))),
+            notes=examined.notes,
+            inspection_key=examined.inspection_key,
+        )
+        return Prepared(revision, staged)

@@ -1,0 +1,82 @@
+"""Lays a source's files out in staging as they will be published."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.formats.folders import Folder
+from triton_operator.repository import files
+from triton_operator.repository.digest import hash_file
+from triton_operator.repository.record import Files, Revision
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.tree import SourceTree
+
+# A larger file beside the versions is not worth a second copy: a revert downloads it if it changed.
+_MAX_SHARED_ORIGINAL = 16 << 20
+
+
+class CopyDiffers(Exception):
+    """A file on the volume no longer has its recorded digest."""
+
+
+class Stager:
+    def __init__(
+        self, store: ModelStore, tree: SourceTree, cancel: Cancellation, *, downloaded: bool
+    ) -> None:
+        self._store, self._tree, self._cancel = store, tree, cancel
+        self._downloaded = downloaded
+        self._linked: set[str] = set()
+
+    def stage(self, folders: dict[str, Folder]) -> None:
+        if not self._downloaded:
+            sizes = (
+                self._tree.files[path].size for folder in folders.values() for path in folder.files.values()
+            )
+            files.require_space(self._store.staging, sum(sizes))
+        for name, folder in folders.items():
+            root = self._store.staged / name
+            parents = {os.path.dirname(path) for path in (*folder.files, *folder.empty_files)}
+            for parent in {"", *parents, *(folder.folders if name else ())}:
+                (root / parent).mkdir(parents=True, exist_ok=True)
+            for target, source in folder.files.items():
+                self._place(source, f"{root}/{target}")
+            for path in folder.empty_files:
+                (root / path).touch()
+
+    def keep_originals(self, revision: Revision) -> None:
+        served = {entry.digest for version in revision.versions.values() for entry in version.files.values()}
+        served |= {entry.digest for entry in revision.shared.values() if entry.size > _MAX_SHARED_ORIGINAL}
+        for path, entry in self._tree.files.items():
+            if entry.digest not in served and (
+                self._downloaded or not (self._store.originals / entry.digest).exists()
+            ):
+                served.add(entry.digest)
+                self._store.staged_originals.mkdir(exist_ok=True)
+                self._place(path, f"{self._store.staged_originals}/{entry.digest}")
+
+    def _place(self, source: str, target: str) -> None:
+        # Linked, so that a download survives a crash during inspection. Its other name goes before publishing.
+        if self._downloaded and source not in self._linked:
+            try:
+                os.link(f"{self._tree.root}/{source}", target)
+            except PermissionError:
+                pass
+            else:
+                self._linked.add(source)
+                return
+        files.copy_file(self._tree.root / source, Path(target), self._cancel)
+        if not self._downloaded and hash_file(Path(target), self._cancel) != self._tree.files[source].digest:
+            raise CopyDiffers(source)
+
+
+def stamped(root: Path, entries: Iterable[tuple[str, Files]]) -> dict[str, Files]:
+    """Adds the mtimes by which a later pass knows that a file is unchanged."""
+    return {
+        name: {
+            path: replace(entry, etag=None, mtime_ns=os.stat(f"{root}/{name}/{path}").st_mtime_ns)
+            for path, entry in folder.items()
+        }
+        for name, folder in entries
+    }

@@ -1,0 +1,1 @@
+"""One pass over one model: observe, plan, act, and say how things stand. Start at run.py."""

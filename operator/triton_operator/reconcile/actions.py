@@ -1,0 +1,131 @@
+"""Carries out every decision but Update, which has update.py."""
+
+import time
+from dataclasses import replace
+
+from triton_operator.api.resource import TritonModel
+from triton_operator.errors import ModelError, Reason, StallingError
+from triton_operator.reconcile import refusals, replicas
+from triton_operator.reconcile.environment import Environment
+from triton_operator.reconcile.observe import Observation
+from triton_operator.reconcile.outcome import ROLLED_BACK, Activity, Outcome
+from triton_operator.reconcile.plan import Repair
+from triton_operator.reconcile.retries import POLICIES, Source
+from triton_operator.repository.record import Record
+from triton_operator.rollout.publisher import WithdrawalDelayed
+from triton_operator.serving.loading import NotNoticed
+
+
+def outcome_of(resource: TritonModel, seen: Observation) -> Outcome:
+    """Starts an outcome from what was observed."""
+    revisions = seen.record.revisions if seen.record else []
+    members = [name for revision in revisions for name in revision.members]
+    return Outcome(
+        source_seen=seen.source is not None and resource.spec.source is not None,
+        source_error=seen.source_error,
+        safe_to_load=not seen.drift,
+        depends_on=frozenset(
+            [resource.model_name, *members, *(seen.refusal.members if seen.refusal else ())]
+        ),
+    )
+
+
+def failed(
+    resource: TritonModel, env: Environment, seen: Observation | None, caught: ModelError | OSError
+) -> Outcome:
+    """Makes the outcome of a pass that an error ended. `seen` is None if it came before the first look."""
+    error = env.runtime.volume.explain(caught) if isinstance(caught, OSError) else caught
+    outcome = outcome_of(resource, seen) if seen else Outcome(depends_on=frozenset([resource.model_name]))
+    of_source = POLICIES[error.reason].source is Source.UNAVAILABLE
+    return replace(outcome, error=error, source_error=error if of_source else outcome.source_error)
+
+
+def tidy_up(resource: TritonModel, env: Environment, seen: Observation) -> Outcome:
+    """Drops what an abandoned update left behind. While the source is down, its download may yet be wanted."""
+    if not seen.source_error:
+        env.runtime.debounce.forget(env.store.name)
+        discard_staging(env)
+    return replace(outcome_of(resource, seen), up_to_date=True)
+
+
+def await_upload(resource: TritonModel, env: Environment, seen: Observation, seconds: float) -> Outcome:
+    """Notes the changed listing, and asks for another pass when it may have proved stable."""
+    env.runtime.debounce.note(env.store.name, seen.fingerprint, time.monotonic())
+    message = "The source changed. It is pulled once its listing has stopped changing."
+    return replace(
+        outcome_of(resource, seen),
+        up_to_date=seen.deployed and not seen.drift,
+        activity=Activity(Reason.SOURCE_CHANGING, message),
+        retry_after=seconds,
+    )
+
+
+def repair(resource: TritonModel, env: Environment, seen: Observation, decision: Repair) -> None:
+    """Records new timestamps, reports any damage, and makes the repair that needs no source."""
+    record = seen.record
+    assert record
+    if seen.current != record.current:  # so that a restored volume is hashed only once
+        record = env.store.write(replace(record, current=seen.current))
+    if not seen.drift:
+        return
+    if resource.status.holds("Ready"):
+        message = f"{seen.drift.describe()}."
+        env.control_plane.event("Damaged", message, warning=True)
+        status = replicas.InterimStatus(resource, env, outcome_of(resource, seen))
+        status.show(Activity("Repairing", message), urgent=True)
+    if decision.change:
+        env.publisher.repair(record, decision.change)
+    if env.runtime.fleet:
+        env.runtime.fleet.forget(env.store.name)
+
+
+def resume(resource: TritonModel, env: Environment, seen: Observation, record: Record) -> None:
+    """Takes the record's journalled rollout to its end. If Triton refuses it, it is withdrawn and remembered."""
+    assert record.rollout
+    target, stages = record.rollout.target, record.rollout.stages
+    status = replicas.InterimStatus(resource, env, outcome_of(resource, seen))
+    status.show(Activity("RollingOut", f"Waiting for Triton to serve version {target.number}."))
+    try:
+        env.publisher.finish(record)
+    except NotNoticed:  # no verdict on the model, and nothing was withdrawn
+        raise
+    except WithdrawalDelayed as delayed:
+        refusals.remember(resource, env, seen.fingerprint, delayed.verdict, target.members)
+        raise
+    except StallingError as error:
+        _announce_withdrawal(env, record, error.message)
+        give_up(resource, env, seen, error, target.members)
+        raise
+    if any(stage.swaps for stage in stages):
+        env.control_plane.event("RolledOut", f"Version {target.number} is published.")
+
+
+def withdraw(env: Environment, record: Record) -> None:
+    """Undoes the record's journalled rollout."""
+    env.publisher.withdraw(record)
+    if record.failure:
+        _announce_withdrawal(env, record, record.failure.message)
+
+
+def give_up(
+    resource: TritonModel,
+    env: Environment,
+    seen: Observation,
+    error: StallingError,
+    members: tuple[str, ...] = (),
+) -> None:
+    """Clears away a refused update and remembers the refusal, as far as retries.py says to."""
+    if not POLICIES[error.reason].keeps_download:
+        discard_staging(env)
+    refusals.remember(resource, env, seen.fingerprint, error, members)
+
+
+def discard_staging(env: Environment) -> None:
+    if env.store.staging.exists():
+        env.runtime.executor.release(env.store)
+        env.store.discard(env.store.staging)
+
+
+def _announce_withdrawal(env: Environment, record: Record, cause: str) -> None:
+    restored = f"version {record.current.number} is as before" if record.current else "nothing is served"
+    env.control_plane.event(ROLLED_BACK, f"The change was withdrawn, and {restored}. {cause}", warning=True)

@@ -1,0 +1,170 @@
+"""Decides what a pass does next. Pure: the same resource, observation and time give the same decision."""
+
+from dataclasses import dataclass
+
+from triton_operator.api import duration
+from triton_operator.api.resource import TritonModel
+from triton_operator.errors import ModelError, Reason, StallingError
+from triton_operator.reconcile.observe import Observation
+from triton_operator.reconcile.ownership import name_conflict
+from triton_operator.reconcile.retries import POLICIES, Source
+from triton_operator.repository.record import Record, Revision, Rollout, spec_digest
+from triton_operator.rollout.order import Change
+from triton_operator.rollout.repair import plan_repair
+
+
+@dataclass(frozen=True)
+class UpToDate:
+    """What is published is intact and is what the spec asks for, as far as the source can be seen."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Nothing can be done yet: an error may pass by itself, or an upload needs `seconds` more to prove finished."""
+
+    why: str
+    error: ModelError | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """A person must act. What is published stays as it is."""
+
+    why: str
+    error: StallingError
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Finish a rollout that an earlier pass left unverified."""
+
+    why: str
+    record: Record
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """Undo a rollout that an earlier pass left unverified."""
+
+    why: str
+    record: Record
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Report changed files, and put right what needs no source. Whatever remains leads to an Update."""
+
+    why: str
+    change: Change | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """Prepare what the spec asks for, and roll it out."""
+
+    why: str
+
+
+Decision = UpToDate | Wait | Refuse | Resume | Withdraw | Repair | Update
+
+
+def plan(resource: TritonModel, seen: Observation, now: float) -> Decision:
+    """Takes the first rule that applies. `now` is on the clock of `seen.listing_unchanged_since`."""
+    if seen.rival:
+        return _stop(name_conflict(resource, seen.rival))
+    if seen.record and seen.record.rollout:
+        return _finish_or_undo(resource, seen, seen.record, seen.record.rollout)
+    if seen.current and seen.newly_changed:
+        return _repair(seen, seen.current)
+
+    why = _why_outdated(resource, seen)
+    if why is None:
+        error = _source_error_that_counts(resource, seen) or seen.members_error
+        return _stop(error) if error else UpToDate("the volume holds what the spec asks for")
+    if seen.source_error:
+        return _stop(seen.source_error)
+    if seconds := _upload_wait(resource, seen, now):
+        return Wait("the source changed, and an upload may still be in progress", seconds=seconds)
+    if seen.refusal and seen.refusal_stands:
+        refusal = StallingError(seen.refusal.reason, seen.refusal.message)
+        return Refuse(f"nothing has changed since this was refused with {refusal.reason}", refusal)
+    return Update(why)
+
+
+def _stop(error: ModelError) -> Wait | Refuse:
+    return Refuse(error.reason, error) if isinstance(error, StallingError) else Wait(error.reason, error)
+
+
+def _finish_or_undo(
+    resource: TritonModel, seen: Observation, record: Record, rollout: Rollout
+) -> Resume | Withdraw:
+    unfinished = f"the rollout of version {rollout.target.number} is unfinished"
+    if rollout.undoing:
+        return Withdraw(f"{unfinished}, and was being withdrawn", record)
+    if rollout.target.spec_digest != spec_digest(resource.spec):
+        return Withdraw(f"{unfinished}, and the spec changed", record)
+    if _source_changed(seen, rollout.target):
+        return Withdraw(f"{unfinished}, and the source changed", record)
+    if seen.lost_in_rollout:
+        return Withdraw(f"{unfinished}, and {seen.lost_in_rollout[0]} is gone from the volume", record)
+    return Resume(unfinished, record)
+
+
+def _repair(seen: Observation, current: Revision) -> Repair:
+    if not seen.drift:
+        return Repair("files have new timestamps but the same content")
+    return Repair(seen.drift.describe(), plan_repair(current, seen.drift) if seen.has_directory else None)
+
+
+def _why_outdated(resource: TritonModel, seen: Observation) -> str | None:
+    if seen.current is None:
+        return "nothing is published yet"
+    if seen.current.spec_digest != spec_digest(resource.spec):
+        return "the spec changed"
+    if _source_changed(seen, seen.current):
+        return "the source changed"
+    if seen.drift:
+        return seen.drift.describe()
+    return None if seen.deployed else "the published version is incomplete"
+
+
+def _source_changed(seen: Observation, revision: Revision) -> bool:
+    """Compares the listing with a revision's. A source that cannot be seen counts as unchanged."""
+    return seen.fingerprint not in (None, revision.origin)
+
+
+def _upload_wait(resource: TritonModel, seen: Observation, now: float) -> float:
+    """Gives the seconds for which a prefix that changed under the same spec must still list the same."""
+    current, listing = seen.current, seen.listing
+    if not (current and listing and _source_changed(seen, current)):
+        return 0
+    # S3 writes one object atomically, and whoever edits or annotates the resource wants it now.
+    if (
+        listing.single_object
+        or resource.reconcile_requested
+        or current.spec_digest != spec_digest(resource.spec)
+    ):
+        return 0
+    since = now if seen.listing_unchanged_since is None else seen.listing_unchanged_since
+    return max(0, since + min(seen.quiet_seconds, duration.seconds(resource.spec.interval)) - now)
+
+
+def _source_error_that_counts(resource: TritonModel, seen: Observation) -> ModelError | None:
+    """Gives the error to report for an intact model whose source fails, or None if it may stay Ready."""
+    error = seen.source_error
+    if error is None or POLICIES[error.reason].source is Source.REFUSED:
+        return error
+    # An outage must not turn a refusal into Ready: nothing shows that what was refused has been replaced.
+    stalled, ready = resource.status.condition("Stalled"), resource.status.condition("Ready")
+    if not (stalled and ready and ready.reason == stalled.reason and stalled.reason in POLICIES):
+        return None
+    reason = Reason(stalled.reason)
+    was_refused = POLICIES[reason].source is not Source.NOTHING or (
+        seen.refusal and seen.refusal.message.startswith(stalled.message)
+    )
+    if not was_refused or stalled.observed_generation != resource.metadata.generation:
+        return None
+    return error if isinstance(error, StallingError) else StallingError(reason, stalled.message)

@@ -1,0 +1,96 @@
+"""One pass over one model.
+
+A pass observes, plans, and carries the decision out. Repair, Resume and Withdraw change the volume and are
+followed by another look; every other decision ends the pass. However it ends, the pass then loads the published
+version on any replica that lacks it, and returns an Outcome, from which status.py derives the status.
+"""
+
+import time
+from dataclasses import replace
+
+from triton_operator.api.resource import TritonModel
+from triton_operator.errors import ModelError
+from triton_operator.reconcile import actions, ownership, replicas
+from triton_operator.reconcile.environment import Environment
+from triton_operator.reconcile.observe import Observation, observe
+from triton_operator.reconcile.outcome import Outcome
+from triton_operator.reconcile.plan import (
+    Decision,
+    Refuse,
+    Repair,
+    Resume,
+    Update,
+    UpToDate,
+    Wait,
+    Withdraw,
+    plan,
+)
+from triton_operator.reconcile.update import update
+
+
+def run_pass(resource: TritonModel, env: Environment) -> Outcome:
+    """Runs a pass under the model's lock. Failures of the model are in the outcome; others are raised."""
+    try:
+        with ownership.claim(resource, env):
+            outcome = reconcile(resource, env)
+            env.cancel.check()
+            outcome = replicas.check_served(resource, env, outcome, load=outcome.safe_to_load)
+    except (ModelError, OSError) as error:
+        outcome = replace(actions.failed(resource, env, None, error), replicas=replicas.none_loaded(env))
+    return replace(outcome, finished=True)
+
+
+def reconcile(resource: TritonModel, env: Environment) -> Outcome:
+    """Observes, plans and acts until a decision ends the pass."""
+    seen = None
+    try:
+        env.runtime.volume.open()
+        while True:
+            seen, decision = _observe_and_plan(resource, env, seen)
+            match decision:
+                case Repair():
+                    actions.repair(resource, env, seen, decision)
+                case Resume(record=record):
+                    actions.resume(resource, env, seen, record)
+                case Withdraw(record=record):
+                    actions.withdraw(env, record)
+                case Update():
+                    return update(resource, env, seen)
+                case UpToDate():
+                    return actions.tidy_up(resource, env, seen)
+                case Wait(seconds=seconds) if seconds:
+                    return actions.await_upload(resource, env, seen, seconds)
+                case Wait(error=error) | Refuse(error=error):
+                    return replace(actions.outcome_of(resource, seen), error=error)
+    except (ModelError, OSError) as caught:
+        return actions.failed(resource, env, seen, caught)
+
+
+def _observe_and_plan(
+    resource: TritonModel, env: Environment, earlier: Observation | None
+) -> tuple[Observation, Decision]:
+    started = time.monotonic()
+    with replicas.kept_loaded(resource, env, earlier):  # a listing can be slow
+        seen = observe(resource, env, earlier)
+    observed = time.monotonic()
+    decision = plan(resource, seen, observed)
+    name, idle = type(decision).__name__, _is_old_news(resource, decision)
+    env.log.write("observe", _describe(seen), observed - started, idle=idle)
+    env.log.write("plan", f"{name}: {decision.why}", time.monotonic() - observed, idle=idle, decision=name)
+    return seen, decision
+
+
+def _is_old_news(resource: TritonModel, decision: Decision) -> bool:
+    """Says whether a decision does no work, for a reason that the status already gives."""
+    if isinstance(decision, Wait | Refuse) and decision.error:
+        ready = resource.status.condition("Ready")
+        return ready is not None and ready.reason == decision.error.reason
+    return isinstance(decision, UpToDate)
+
+
+def _describe(seen: Observation) -> str:
+    current = seen.record.current if seen.record else None
+    volume = f"version {current.number} is published" if current else "nothing is published"
+    if seen.listing:
+        return f"{volume}; the source has {len(seen.listing.files)} file(s), {seen.listing.size} bytes"
+    return f"{volume}; the source gave {seen.source_error.reason}" if seen.source_error else volume

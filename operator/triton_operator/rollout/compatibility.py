@@ -1,0 +1,65 @@
+"""What a change of config means for clients, and for the versions that stay."""
+
+from dataclasses import asdict
+
+from triton_operator.api.spec import Spec
+from triton_operator.errors import Reason, StallingError
+from triton_operator.modelconfig import ModelConfig, backend_of, breaking_change, lenient_parse, signature_of
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.record import Record, Revision
+
+
+def without_policy(config: ModelConfig) -> ModelConfig:
+    """Copies a config without its version policy, since changing only that reloads nothing."""
+    copy = ModelConfig()
+    copy.CopyFrom(config)
+    copy.ClearField("version_policy")
+    return copy
+
+
+def batching_level(config: ModelConfig) -> int:
+    """Says how far a config batches. 0: never. 1: within a request. 2: across requests."""
+    return 0 if not config.max_batch_size else 2 if config.WhichOneof("scheduling_choice") else 1
+
+
+def same_tensors(old: ModelConfig, new: ModelConfig) -> bool:
+    first, second = signature_of(old), signature_of(new)
+    return (first.inputs, first.outputs) == (second.inputs, second.outputs)
+
+
+def interchangeable(old: ModelConfig, new: ModelConfig) -> bool:
+    """Whether a version made for either config loads and answers rightly under the other."""
+
+    def essentials(config: ModelConfig) -> object:
+        return (
+            backend_of(config),
+            config.runtime,
+            config.default_model_filename,
+            config.max_batch_size > 0,
+            [
+                (tensor.HasField("reshape"), list(tensor.reshape.shape))
+                for tensor in (*config.input, *config.output)
+            ],
+        )
+
+    return same_tensors(old, new) and essentials(old) == essentials(new)
+
+
+def signature_digest(revision: Revision) -> str:
+    return hash_value(asdict(signature_of(lenient_parse(revision.config))))
+
+
+def refuse_breaking_change(record: Record, new: Revision, spec: Spec) -> None:
+    if (
+        not record.current
+        or spec.allow_breaking_changes
+        or signature_digest(new) == record.previous_signature
+    ):
+        return
+    old_config, new_config = lenient_parse(record.current.config), lenient_parse(new.config)
+    if difference := breaking_change(signature_of(old_config), signature_of(new_config)):
+        raise StallingError(
+            Reason.BREAKING_CHANGE,
+            f"The new signature would break existing clients: {difference.rstrip('.')}. "
+            "Set spec.allowBreakingChanges, or publish under another modelName.",
+        )

@@ -1,0 +1,89 @@
+"""Keeps ensembles and their members fitting together. Triton would unload an ensemble without a word."""
+
+from collections.abc import Callable, Iterable
+
+from triton_operator.api.spec import check_model_name
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.modelconfig import ModelConfig, check_wiring, lenient_parse, members, served_versions
+from triton_operator.repository.record import Revision
+from triton_operator.repository.survey import outline
+from triton_operator.repository.volume import Volume
+
+StillClaims = Callable[[str, str], bool]
+"""Says whether a resource, given as namespace/name, still asks for a model name."""
+
+
+def _published(volume: Volume, name: str) -> Revision | None:
+    """Reads what a member serves. It may also be a directory that somebody else put in the repository."""
+    check_model_name(name)
+    store = volume.store(name)
+    if not store.live.is_dir():
+        return None
+    record = store.read()
+    return record.current if record and record.revisions else outline(store.live)
+
+
+def members_identity(volume: Volume, names: Iterable[str]) -> list[str | None]:
+    return [revision.identity if (revision := _published(volume, name)) else None for name in names]
+
+
+def _misfit(pinned: set[int], member: Revision) -> int | None:
+    return min(pinned - served_versions(lenient_parse(member.config), member.versions), default=None)
+
+
+def check_members(volume: Volume, ensemble: Revision) -> None:
+    """Raises unless every member of an ensemble is published and fits its wiring."""
+    config = lenient_parse(ensemble.config)
+    configs: dict[str, ModelConfig] = {}
+    missing = []
+    for name, pinned in members(config).items():
+        member = _published(volume, name)
+        if member is None or not member.versions:
+            missing.append(repr(name))
+        elif (version := _misfit(pinned, member)) is not None:
+            missing.append(f"version {version} of {name!r}")
+        else:
+            configs[name] = lenient_parse(member.config)
+    if missing:
+        raise TransientError(
+            Reason.DEPENDENCY_NOT_READY,
+            f"The ensemble waits for {', '.join(missing)}. Apply a TritonModel for each, or see why it is not Ready.",
+        )
+    if configs:
+        check_wiring(config, configs)
+
+
+def protect_ensembles(volume: Volume, still_claims: StillClaims, name: str, target: Revision | None) -> None:
+    """Holds up a change to a member, or its deletion, that would unload an ensemble."""
+    for user in volume.ensembles_using(name):
+        record = volume.store(user).read()
+        if record is None or not still_claims(record.owner, user):
+            continue
+        for ensemble in record.revisions:
+            if cause := _objection(volume, ensemble, name, target):
+                raise TransientError(
+                    Reason.DEPENDENCY_NOT_READY,
+                    f"This waits for the ensemble {user!r} (TritonModel {record.owner}), which it would unload: "
+                    f"{cause.rstrip('.')}. Change or delete the ensemble first.",
+                )
+
+
+def _objection(volume: Volume, ensemble: Revision, name: str, target: Revision | None) -> str | None:
+    config = lenient_parse(ensemble.config)
+    used = members(config)
+    if name not in used:
+        return None
+    if target is None:
+        return f"{name!r} is one of its steps"
+    if (version := _misfit(used[name], target)) is not None:
+        return f"it pins version {version}"
+    revisions = {member: target if member == name else _published(volume, member) for member in used}
+    if not all(revisions.values()):
+        return None
+    try:
+        check_wiring(
+            config, {member: lenient_parse(each.config) for member, each in revisions.items() if each}
+        )
+    except StallingError as error:
+        return error.message
+    return None

@@ -1,0 +1,201 @@
+"""Takes a planned change live, stage by stage, and takes it back if Triton refuses it."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from triton_operator.api.tensors import ModelTest
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.modelconfig import lenient_parse, served_versions
+from triton_operator.repository import journal
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.record import MARKER_PARAMETER, Record, Revision, Rollout
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.survey import compare
+from triton_operator.repository.swap import JournalMismatch
+from triton_operator.repository.volume import Volume
+from triton_operator.rollout.compatibility import signature_digest
+from triton_operator.rollout.ensembles import StillClaims, members_identity, protect_ensembles
+from triton_operator.rollout.order import Change, ControlMode, plan_second_try
+from triton_operator.rollout.removal import safe_removal
+from triton_operator.serving.fleet import Fleet
+from triton_operator.serving.loading import Expectation, NotNoticed
+from triton_operator.steplog import StepLog
+
+
+class WithdrawalDelayed(TransientError):
+    """The change has failed, but cannot be taken back yet."""
+
+    def __init__(self, verdict: StallingError, delay: TransientError) -> None:
+        super().__init__(delay.reason, f"{verdict} The change is being withdrawn. {delay}")
+        self.verdict = verdict
+
+
+@dataclass(frozen=True)
+class Publisher:
+    store: ModelStore
+    volume: Volume
+    fleet: Fleet | None
+    tests: tuple[ModelTest, ...]
+    still_claims: StillClaims
+    cancel: Cancellation
+    log: StepLog
+
+    def control_mode(self) -> ControlMode:
+        """Says which kind of server to order the steps for."""
+        if not self.fleet:
+            return ControlMode.NO_SERVER
+        # A polling server's steps also suit an explicit one, but not the other way round.
+        return ControlMode.EXPLICIT if self.fleet.polls() is False else ControlMode.POLL
+
+    def expectation(self, revision: Revision) -> Expectation:
+        """Describes what a replica must show to count as serving a revision."""
+        return Expectation(
+            self.store.name,
+            tuple(served_versions(lenient_parse(revision.config), revision.versions) or [revision.number]),
+            hash_value([revision.identity, members_identity(self.volume, revision.members)]),
+            (MARKER_PARAMETER, revision.marker) if revision.marker else None,
+            self.tests,
+        )
+
+    def begin(self, record: Record, change: Change) -> Record:
+        """Writes a change into the journal. Nothing is live yet."""
+        if self.fleet and not self.store.live.exists() and self.fleet.polls():
+            # Something to exchange with, should the model be withdrawn: see ModelStore.take_down.
+            self.store.live.touch()
+        self.store.discard(self.store.download)
+        return journal.begin(self.store, record, change.target, change.steps)
+
+    def finish(self, record: Record) -> Record:
+        """Applies and verifies the journal's remaining stages, and commits.
+
+        A verdict against the model withdraws the change, and so do files that are gone. Any other error leaves
+        the journal open for a later pass.
+        """
+        assert record.rollout
+        rollout = record.rollout
+        try:
+            while True:
+                with self.log.timed("rollout", _describe(rollout)):
+                    self._apply(rollout)
+                    self._verify(rollout)
+                if rollout.stage == len(rollout.stages) - 1:
+                    return self._commit(record, rollout.target)
+                rollout = replace(rollout, stage=rollout.stage + 1)
+                record = self.store.write(replace(record, rollout=rollout))
+        except JournalMismatch as lost:
+            raise self._start_again(record, lost) from None
+        except NotNoticed:
+            raise
+        except StallingError as error:
+            try:
+                # A second try must follow in this pass, so a slow replica is waited for.
+                record = self.withdraw(record, patient=True)
+            except TransientError as delay:
+                raise WithdrawalDelayed(error, delay) from None
+            if second_try := self._second_try(record, rollout):
+                return self.finish(self.begin(record, second_try))
+            raise
+
+    def repair(self, record: Record, change: Change) -> Record:
+        """Makes a change of one step without asking Triton, since other damage may remain."""
+        record = self.begin(record, change)
+        assert record.rollout
+        try:
+            with self.log.timed("rollout", _describe(record.rollout)):
+                self._apply(record.rollout)
+        except JournalMismatch as lost:
+            raise self._start_again(record, lost) from None
+        return self._commit(record, change.target)
+
+    def withdraw(self, record: Record, *, patient: bool = False) -> Record:
+        """Undoes the journal, and loads the old revision again. A `patient` one waits as long as a load may last."""
+        assert record.rollout
+        name, fleet = self.store.name, self.fleet
+        with self.log.timed("rollout", f"withdraw the change to version {record.rollout.target.number}"):
+            if fleet:
+                fleet.await_idle(name)
+                if record.current is None:
+                    fleet.unload(name)
+                fleet.forget(name)
+            record = journal.undo(
+                self.store, record, partial(safe_removal, self.store, fleet, patient=patient)
+            )
+            self.store.prune_originals(record)
+            # Not cancellable, and not left to a later pass: a suspended or deleted resource has none.
+            if fleet and record.current and record.current.number:
+                _, drift = compare(self.store.live, record.current, rehash=False, cancel=Cancellation())
+                if not drift:
+                    wanted = replace(self.expectation(record.current), tests=())
+                    fleet.converge(wanted, Cancellation(), load=True)
+        return record
+
+    def _apply(self, rollout: Rollout) -> None:
+        journal.apply(self.store, rollout, partial(safe_removal, self.store, self.fleet))
+
+    def _verify(self, rollout: Rollout) -> None:
+        """Loads and tests a stage on Triton. Raises JournalMismatch if a file is gone, before or after."""
+        stage, target = rollout.stages[rollout.stage], rollout.target
+        self._require_files(rollout)  # a load without its files can hang the server
+        if not self.fleet or not stage.serves:
+            return
+        wanted = self.expectation(target)
+        last = not any(later.serves for later in rollout.stages[rollout.stage + 1 :])
+        wanted = replace(
+            wanted,
+            versions=stage.serves,
+            identity=wanted.identity if last else f"{wanted.identity}/{rollout.stage}",
+            marker=(MARKER_PARAMETER, stage.marker) if stage.marker else None,
+            tests=wanted.tests if max(stage.serves) == target.number else (),
+        )
+        try:
+            self.fleet.roll_out(wanted, self.cancel)
+        except StallingError:
+            self._require_files(rollout)  # then the failure is no verdict on the model
+            raise
+        self._require_files(rollout)
+
+    def _require_files(self, rollout: Rollout) -> None:
+        if lost := journal.lost_files(self.store, rollout):
+            raise JournalMismatch(self.store.live / lost[0])
+
+    def _start_again(self, record: Record, lost: JournalMismatch) -> TransientError:
+        self.withdraw(record)
+        return TransientError(
+            Reason.INTERNAL_ERROR, f"{lost} was moved or deleted during a rollout, which starts again."
+        )
+
+    def _second_try(self, record: Record, failed: Rollout) -> Change | None:
+        added_version = any(
+            swap.name.isdigit() and swap.new.inode for swap in failed.stages[failed.stage].swaps
+        )
+        if not (record.current and added_version and self.store.staged.is_dir()):
+            return None
+        change = plan_second_try(record.current, failed.target, self.control_mode())
+        try:
+            if change:
+                protect_ensembles(self.volume, self.still_claims, self.store.name, change.target)
+        except TransientError:
+            return None
+        return change
+
+    def _commit(self, record: Record, target: Revision) -> Record:
+        previous = record.previous_signature
+        if record.current and signature_digest(record.current) != signature_digest(target):
+            previous = signature_digest(record.current)
+        record = self.store.write(
+            replace(record, current=target, rollout=None, failure=None, previous_signature=previous)
+        )
+        self.store.discard(self.store.staging)
+        self.store.prune_originals(record)
+        return record
+
+
+def _describe(rollout: Rollout) -> str:
+    stage = rollout.stages[rollout.stage]
+    actions = [
+        f"{'put in' if swap.new.inode else 'take out'} {swap.name or 'the whole directory'}"
+        for swap in stage.swaps
+    ]
+    actions += [f"serve {list(stage.serves)}"] if stage.serves else []
+    return f"stage {rollout.stage + 1} of {len(rollout.stages)} ({', '.join(actions)})"

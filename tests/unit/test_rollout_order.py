@@ -1,0 +1,84 @@
+import pytest
+
+from tests.support.revisions import CONFIG, revision
+from triton_operator.rollout.order import ControlMode, plan_change, plan_second_try
+
+OLD = revision({1: "a", 2: "b"}, shared={"labels": "old"})
+TUNED = CONFIG + 'parameters { key: "k" value { string_value: "v" } }\n'
+RENAMED = CONFIG.replace('"x"', '"y"')
+WIDER = CONFIG.replace("num_versions: 2", "num_versions: 3")
+
+
+def new(versions, config=CONFIG, labels="old"):
+    return revision(versions, config, {"labels": labels} if labels else {})
+
+
+def told(change):
+    """Each step as words: +in, -out, the config, a marker, and the versions that must then be served."""
+    return [
+        " ".join(
+            [
+                *(f"+{name or 'all'}" for name in step.put),
+                *(f"-{name}" for name in step.withdraw),
+                *(["config"] if step.config is not None else []),
+                *(f"-{name}" for name in step.tidy),
+                *(["marked"] if step.marker else []),
+                *([str(list(step.serves))] if step.serves else []),
+            ]
+        )
+        for step in change.steps
+    ]
+
+
+EXPLICIT = {
+    "the first version": (None, new({1: "a"}), ["+all config [1]"], [1]),
+    "mirrored versions load one at a time": (None, new({1: "a", 2: "b"}), ["+all config [2]", "config [2, 1]"], [1, 2]),
+    "a new version, and the oldest goes last": (OLD, new({3: "c"}), ["+3 [2, 3]", "-1"], [2, 3]),
+    "the config only": (OLD, new({2: "b"}, TUNED), ["config [1, 2]"], [1, 2]),
+    "the version before the config": (OLD, new({3: "c"}, TUNED), ["+3 [2, 3]", "config [2, 3]", "-1"], [2, 3]),
+    "a wider policy loads no idle version with the new one": (
+        revision({1: "a", 2: "b"}, CONFIG.replace("num_versions: 2", "num_versions: 1"), {"labels": "old"}),
+        new({3: "c"}, WIDER), ["+3 config [2, 3]", "config [1, 2, 3]", "-1 [2, 3]"], [2, 3]),
+    "the same number": (OLD, new({2: "c"}), ["+2 [1, 2]"], [1, 2]),
+    "a lower number": (OLD, new({1: "c"}), ["+1 -2 [1]"], [1]),
+    "another signature": (OLD, new({3: "c"}, RENAMED), ["+all config [3]"], [3]),
+    "a version with other labels": (OLD, new({3: "c"}, labels="new"), ["+all config [3]"], [3]),
+    "the labels only": (OLD, new({2: "b"}, labels="new"), ["+labels [1, 2]"], [1, 2]),
+    "labels go after the config that named them": (OLD, new({2: "b"}, TUNED, None), ["config -labels [1, 2]"], [1, 2]),
+    "nothing but a check": (OLD, new({2: "b"}), ["[1, 2]"], [1, 2]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("old", "wanted", "steps", "kept"), EXPLICIT.values(), ids=EXPLICIT)
+def test_each_change_has_its_order(old, wanted, steps, kept):
+    change = plan_change(old, wanted, frozenset(), 2, ControlMode.EXPLICIT)
+    assert (told(change), sorted(change.target.versions)) == (steps, kept)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "steps"),
+    [
+        (new({3: "c"}), ["+3 [2, 3]", "-1"]),
+        (new({2: "b"}, TUNED), ["config marked [1, 2]"]),
+        (new({2: "c"}), ["+2 config marked [2]", "config marked [1, 2]"]),
+    ],
+    ids=["a new version", "the config", "the same number"],
+)
+def test_a_reload_that_a_polling_server_would_not_show_gets_a_marker(wanted, steps):
+    assert told(plan_change(OLD, wanted, frozenset(), 2, ControlMode.POLL)) == steps
+
+
+def test_with_no_server_mirrored_versions_go_in_at_once():
+    change = plan_change(None, new({1: "a", 2: "b"}), frozenset(), 2, ControlMode.NO_SERVER)
+    assert told(change) == ["+all config [2, 1]"]
+
+
+def test_a_damaged_version_is_replaced_though_its_content_is_the_same():
+    assert told(plan_change(OLD, new({2: "b"}), frozenset({"2"}), 2, ControlMode.EXPLICIT)) == ["+2 [1, 2]"]
+
+
+def test_a_second_try_is_made_only_under_another_config():
+    assert plan_second_try(OLD, new({2: "b", 3: "c"}), ControlMode.EXPLICIT) is None
+    assert told(plan_second_try(OLD, new({2: "b", 3: "c"}, TUNED), ControlMode.EXPLICIT)) == [
+        "+all config [3]"
+    ]
