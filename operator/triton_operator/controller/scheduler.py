@@ -30,13 +30,16 @@ from triton_operator.reconcile.retries import SOON_SECONDS
 
 logger = logging.getLogger(__name__)
 
-_STARTING_PASSES = 4
-_HEAD_START_SECONDS = 0.4
+_STARTING_PASSES = 3
+_HEAD_START_SECONDS = 0.3
 # The head start grows by its own length for this many passes under way. Otherwise, where each takes longer
 # than that to compute, they would pile up and slow one another further.
 _CROWD = 32
+# While the process is busy and passes are ending, more of them would only cost memory, so the head start is renewed.
+_BUSY_SHARE = 0.25
+_MAX_HEAD_STARTS = 8
 _MAX_PASSES = 512
-_FIRST_REPORT_SECONDS = 0.6
+_FIRST_REPORT_SECONDS = 0.7
 _REPORT_SECONDS = 2.0
 _JITTER = 0.1
 _THREAD_RETRY_SECONDS = 1.0
@@ -53,7 +56,7 @@ def trigger_of(body: Json) -> tuple[object, ...]:
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Worker:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     trigger: tuple[object, ...] = ()
@@ -70,7 +73,9 @@ class Scheduler:
         self._starting = asyncio.Semaphore(_STARTING_PASSES)
         self._running = asyncio.Semaphore(_MAX_PASSES)
         self._stopping = False
-        self._queued = self._under_way = 0
+        self._in_a_pass: set[_Worker] = set()
+        self._dependants: dict[str, set[_Worker]] = {}
+        self._queued = self._finished = 0
         self._last_movement = time.monotonic()
 
     def observe(self, body: Json, *, deleted: bool = False) -> None:
@@ -124,6 +129,7 @@ class Scheduler:
                 self._announce(result.model, worker)
             if worker.changed_meanwhile & result.depends_on:
                 worker.wake.set()
+            self._note_dependencies(worker, result)
             worker.last = result
             if result.gone and not worker.wake.is_set():
                 del self._workers[key]
@@ -136,11 +142,19 @@ class Scheduler:
                 failures = 0
 
     def _announce(self, model: str, origin: _Worker) -> None:
-        for worker in self._workers.values():
-            if worker is not origin and worker.attempt:
-                worker.changed_meanwhile.add(model)
-            elif worker is not origin and model in worker.last.depends_on:
-                worker.wake.set()
+        """Wakes the resources that depend on a model. Those in a pass check when it ends."""
+        for worker in self._in_a_pass - {origin}:
+            worker.changed_meanwhile.add(model)
+        for worker in self._dependants.get(model, set()) - self._in_a_pass - {origin}:
+            worker.wake.set()
+
+    def _note_dependencies(self, worker: _Worker, result: Result) -> None:
+        for model in worker.last.depends_on - result.depends_on:
+            self._dependants[model].remove(worker)
+            if not self._dependants[model]:
+                del self._dependants[model]
+        for model in result.depends_on:
+            self._dependants.setdefault(model, set()).add(worker)
 
     async def _pass(self, key: str, worker: _Worker) -> Result:
         if not self._queued:
@@ -154,13 +168,14 @@ class Scheduler:
                 self._last_movement = time.monotonic()
                 if done is None:
                     return Result()
-                self._under_way += 1
-                await asyncio.wait([done], timeout=_HEAD_START_SECONDS * (1 + self._under_way / _CROWD))
+                self._in_a_pass.add(worker)
+                await self._head_start(done)
             pause = _FIRST_REPORT_SECONDS
             while not (await asyncio.wait([done], timeout=pause))[0]:
                 await self._report(attempt)
                 pause = _REPORT_SECONDS
-        self._under_way -= 1
+        self._in_a_pass.remove(worker)
+        self._finished += 1
         worker.attempt = None
         return done.result()
 
@@ -189,6 +204,16 @@ class Scheduler:
                 worker.attempt = attempt
                 return asyncio.wrap_future(future)
         return None
+
+    async def _head_start(self, done: asyncio.Future[Result]) -> None:
+        """Waits until a pass ends, or until starting another beside it would get more done."""
+        for _ in range(_MAX_HEAD_STARTS):
+            seconds = _HEAD_START_SECONDS * (1 + len(self._in_a_pass) / _CROWD)
+            finished, cpu = self._finished, time.process_time()
+            await asyncio.wait([done], timeout=seconds)
+            busy = time.process_time() - cpu > seconds * _BUSY_SHARE
+            if done.done() or not (self._queued and busy and self._finished > finished):
+                return
 
     async def _report(self, attempt: Attempt) -> None:
         """Writes a long pass's progress. The pass runs on if that fails, and must still be waited for."""

@@ -6,8 +6,8 @@ import site
 import struct
 import sys
 import sysconfig
-from collections.abc import Iterator
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 
 from triton_operator.sandbox import seccomp
@@ -50,10 +50,10 @@ def confine(readable: Path, writable: Path, use_landlock: bool) -> None:
         return
     _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
     _check(_libc.capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24)))
-    gpus = list(Path("/dev").glob("nvidia*"))
+    gpus = [Path("/dev", name) for name in os.listdir("/dev") if name.startswith("nvidia")]
     if use_landlock:
         rights = {
-            **dict.fromkeys((*_runtime(), *map(Path, _GPU_SYSTEM if gpus else ()), readable), _READ),
+            **dict.fromkeys((*runtime_paths(), *map(Path, _GPU_SYSTEM if gpus else ()), readable), _READ),
             **dict.fromkeys((Path(os.devnull), *gpus), _DEVICE),
             writable: _WRITE,
         }
@@ -61,13 +61,17 @@ def confine(readable: Path, writable: Path, use_landlock: bool) -> None:
     seccomp.restrict_system_calls(gpu=bool(gpus))
 
 
-def _runtime() -> Iterator[Path]:
-    """Not all of sys.path, where an editable install puts a checkout."""
-    yield from map(Path, _SYSTEM)
-    yield Path(sys.base_prefix, "lib")
-    yield from (Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib"))
-    yield from map(Path, site.getsitepackages())
-    yield from (Path(entry) for entry in sys.path if entry.endswith(("site-packages", "dist-packages")))
+@cache
+def runtime_paths() -> list[Path]:
+    """Lists where Python and its libraries are. Not all of sys.path, where an editable install puts a checkout."""
+    paths = [
+        *_SYSTEM,
+        f"{sys.base_prefix}/lib",
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")),
+        *site.getsitepackages(),
+        *(entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))),
+    ]
+    return [Path(path) for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 
 def _landlock_version() -> int:

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from triton_operator.limits import MIB
 from triton_operator.sandbox import work
-from triton_operator.sandbox.confinement import confine
+from triton_operator.sandbox.confinement import confine, runtime_paths
 from triton_operator.sandbox.tasks import MAX_REPLY_BYTES, Ending, Order
 
 _POLL_SECONDS = 0.02
@@ -37,6 +37,7 @@ def serve(runtime: str) -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     work.warm_up(runtime)
+    runtime_paths()
     gc.freeze()  # or each worker's collector would copy every page
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from mmap import MAP_PRIVATE, mmap
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.limits import MIB
@@ -74,7 +75,8 @@ class _Run:
             self.lanes.add(lane)
 
     def _drive(self) -> None:
-        buffer = memoryview(bytearray(min(MIB, _BUFFER_BYTES // self._width)))
+        # Mapped pages cost nothing until they are used.
+        buffer = memoryview(mmap(-1, min(MIB, _BUFFER_BYTES // self._width), MAP_PRIVATE))
         while task := self._next():
             try:
                 following = list(task(buffer) or ())
