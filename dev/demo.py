@@ -1,4 +1,4 @@
-"""Serves a model on the local stack, updates it, and rolls a broken update back."""
+"""Serves a model on the local stack, updates it, refuses a wrong update unseen, and rolls back."""
 
 import argparse
 import shlex
@@ -6,6 +6,8 @@ import signal
 import sys
 import tempfile
 import textwrap
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +19,7 @@ from dev.cluster import Cluster
 from dev.minio import Minio
 from dev.progress import waiting
 from dev.running import Operator
-from dev.samples import ask, secret_manifest, torchscript_scaler
+from dev.samples import ask, expecting, python_scaler, secret_manifest, torchscript_scaler, upload
 from dev.tools import STACK, binary, why_triton_cannot_run
 from dev.triton import Triton
 from triton_operator.api.status import Status
@@ -26,8 +28,6 @@ MANIFEST = Path("examples/quickstart.yaml")
 MODEL = "scaler"
 ENVIRONMENT = STACK / "demo.env"
 _WIDTH = 100
-# A valid config, which only the server can refuse.
-BROKEN_CONFIG = {"instanceGroup": [{"kind": "KIND_GPU", "gpus": [99]}]}
 
 
 def say(text: str) -> None:
@@ -48,7 +48,7 @@ def start(running: ExitStack, folder: Path) -> Stack:
     minio = running.enter_context(Minio(folder / "minio"))
     if not why_triton_cannot_run():
         triton = running.enter_context(Triton(volume / "repository", folder / "triton"))
-    flags = ["--namespace=default", *([f"--triton-url={triton.url}"] if triton else [])]
+    flags = ["--namespace=default", *([f"--triton-url={triton.address}"] if triton else [])]
     running.enter_context(Operator(cluster.operator_kubeconfig, volume, folder / "operator.log", flags))
     cluster.apply(secret_manifest(minio, name="minio"))
     return Stack(cluster, minio, triton)
@@ -58,13 +58,11 @@ def tell_story(stack: Stack) -> None:
     cluster, triton, bucket = stack.cluster, stack.triton, stack.minio.create_bucket("models")
     manifest = yaml.safe_load((ROOT / MANIFEST).read_text())
 
-    def apply(key: str, factor: int, until: str, **spec: object) -> Status:
-        manifest["spec"]["source"]["uri"] = bucket.uri(key)
+    def apply(path: str, until: str, **spec: object) -> Status:
+        manifest["spec"]["source"]["uri"] = bucket.uri(path)
         with waiting("Waiting for the operator"):
-            bucket.put(key, torchscript_scaler(factor))
             cluster.apply(manifest | {"spec": manifest["spec"] | spec})
             cluster.kubectl("wait", f"tm/{MODEL}", f"--for=condition={until}", "--timeout=180s")
-        print(f"$ kubectl get tm\n{cluster.kubectl('get', 'tm').stdout}", end="")
         return Status.model_validate(cluster.get("tm", MODEL)["status"])
 
     def request() -> None:
@@ -73,7 +71,10 @@ def tell_story(stack: Stack) -> None:
 
     say(f"A traced model that doubles its input is in the bucket. Apply {MANIFEST}:")
     print(yaml.safe_dump({"spec": manifest["spec"]}, sort_keys=False), end="", flush=True)
-    signature = apply("scaler/model.pt", 2, "Ready").signature
+    with waiting("Uploading"):
+        bucket.put("scaler/model.pt", torchscript_scaler(2))
+    signature = apply("scaler/model.pt", "Ready").signature
+    print(f"$ kubectl get tm\n{cluster.kubectl('get', 'tm').stdout}", end="")
     assert signature
     tensors = [
         f"{each.name} {each.data_type} {each.shape}" for each in (*signature.inputs, *signature.outputs)
@@ -81,16 +82,31 @@ def tell_story(stack: Stack) -> None:
     print(f"The operator ran the model to write its config.pbtxt: {' -> '.join(tensors)}.")
     request()
 
-    say("An update: the URI now names a model that triples.")
-    apply("scaler/triple.pt", 3, "Ready")
+    say("An update: the URI now names a model that triples, and a test expects 3.")
+    bucket.put("scaler/triple.pt", torchscript_scaler(3))
+    apply("scaler/triple.pt", "Ready", tests=expecting(3))
     request()
 
     if triton:
-        say("A broken update: it asks for a GPU that Triton does not have.")
-        stalled = apply("scaler/triple.pt", 3, "Stalled", config=BROKEN_CONFIG).condition("Stalled")
+        say("A wrong update: a Python rewrite that loads well, and answers 30. A client keeps asking.")
+        rewrite = python_scaler(30)
+        rewrite["config.pbtxt"] = rewrite["config.pbtxt"].replace(b"size: 8", b"size: 1024")
+        upload(bucket, "scaler/rewrite", rewrite)
+        answers: Counter[float] = Counter()
+        with ThreadPoolExecutor(1) as pool:
+            verdict = pool.submit(apply, "scaler/rewrite/", "Stalled", tests=expecting(3))
+            while not wait([verdict], timeout=0.01).done:
+                answers[ask(triton, MODEL)] += 1
+        stalled = verdict.result().condition("Stalled")
         assert stalled
-        print(textwrap.fill(stalled.message, _WIDTH))
-        request()
+        print(textwrap.fill(f"{stalled.reason}: {stalled.message}", _WIDTH))
+        seen = ", ".join(f"{answer:g} ({count} times)" for answer, count in answers.items())
+        print(f"That was a trial under another name. The client's answers meanwhile: {seen}.")
+
+    say("A rollback: spec.rollbackTo: 1 brings the first model back from the volume.")
+    history = apply("scaler/triple.pt", "Ready", rollbackTo=1).history or []
+    print(f"status.history: {', '.join(f'{each.revision} {each.result}' for each in history)}.")
+    request()
 
 
 def stay_up(stack: Stack) -> None:

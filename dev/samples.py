@@ -76,6 +76,23 @@ def expecting(answer: float, input_name: str = "x") -> list[Manifest]:
     ]
 
 
+def ensemble_around(member: str, input_name: str = "x", version: int = -1) -> Manifest:
+    """A spec.config that passes a request through one scaler."""
+    tensor = {"dataType": "TYPE_FP32", "dims": [3]}
+    step = {
+        "modelName": member,
+        "modelVersion": version,
+        "inputMap": {input_name: "x"},
+        "outputMap": {"output": "output"},
+    }
+    return {
+        "maxBatchSize": 8,
+        "input": [tensor | {"name": "x"}],
+        "output": [tensor | {"name": "output"}],
+        "ensembleScheduling": {"step": [step]},
+    }
+
+
 def ask(triton: Triton, model: str, version: int | None = None, input_name: str = "x") -> float:
     """A scaler's answer to 1."""
     return float(triton.infer(model, {input_name: np.ones((1, 3), np.float32)}, version)["output"][0, 0])

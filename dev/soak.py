@@ -1,4 +1,4 @@
-"""Mixed rollouts, a third of them broken, on two Tritons under continuous requests."""
+"""Mixed rollouts, a third of them bad, on two Tritons under continuous requests."""
 
 import argparse
 import itertools
@@ -18,6 +18,8 @@ from dev.samples import (
     FAIL_ON_LOAD,
     Manifest,
     ask,
+    ensemble_around,
+    expecting,
     model_manifest,
     offset,
     python_scaler,
@@ -27,9 +29,19 @@ from dev.samples import (
 from dev.triton import InferenceError, Mode, Triton
 from triton_operator.api.status import Status
 
-MODEL = "soak"
+MODEL, ENSEMBLE = "soak", "soak-ensemble"
 GOOD = ("version", "config", "both", "replaced", "lower", "signature")
 BROKEN = ("broken version", "broken both", "broken config", "broken replacement", "broken signature")
+# These load, so only a trial keeps them from clients. Poll mode has none.
+WRONG = (
+    "wrong both",
+    "ensemble version",
+    "ensemble config",
+    "wrong version",
+    "wrong config",
+    "ensemble both",
+    "wrong replacement",
+)
 FAULTS = ("failed requests", "wrong answers", "server exits", "wrong outcomes", "fresh servers that failed")
 # A polling server never says that a reload failed, so the operator has to wait this out.
 _POLL_LOAD_TIMEOUT = "45s"
@@ -37,25 +49,41 @@ _POLL_LOAD_TIMEOUT = "45s"
 
 @dataclass(frozen=True)
 class Wish:
-    """A model that answers factor + offset. Offsets are thousands, so an answer shows where both came from."""
+    """A model that answers 1 with factor + offset. Offsets are thousands, so an answer shows where both came from.
+
+    It answers 0 with 0, as the ensemble's test demands, unless it has a bias or a negative offset.
+    """
 
     factor: int = 1
     offset: int | str = 0
     version: int | None = None
     any_width: bool = False
     on_load: str = "pass"
+    bias: float = 0
+    tested_for: float | None = None
+    """The answer that its own test expects, if not the one that it gives."""
 
     @property
-    def answer(self) -> int:
-        return self.factor + int(self.offset)
+    def answer(self) -> float:
+        return self.factor + self.bias + (0 if isinstance(self.offset, str) else self.offset)
 
     def manifest(self, bucket: Bucket, namespace: str) -> Manifest:
         files = python_scaler(self.factor, on_load=self.on_load)
+        formula = f"+ self.offset * ((x != 0) | (self.offset < 0)).astype(x.dtype) + {self.bias}"
+        files["model.py"] = files["model.py"].replace(b"+ self.offset", formula.encode())
         if self.any_width:
             files["config.pbtxt"] = files["config.pbtxt"].replace(b"[3]", b"[-1]")
         pin = {"version": self.version} if self.version else {}
         uri = upload(bucket, str(self.factor), files)
-        return model_manifest(MODEL, uri, namespace, config=offset(self.offset), **pin)
+        tests = expecting(self.tested_for or self.answer)
+        tests[0]["tolerance"] = 0
+        return model_manifest(MODEL, uri, namespace, config=offset(self.offset), tests=tests, **pin)
+
+
+def _ensemble(namespace: str) -> Manifest:
+    tests = expecting(0)
+    tests[0]["inputs"][0]["data"] = [0] * 3
+    return model_manifest(ENSEMBLE, None, namespace, config=ensemble_around(MODEL), tests=tests)
 
 
 def _next_wish(kind: str, served: Wish, version: int, serial: int) -> Wish:
@@ -72,16 +100,25 @@ def _next_wish(kind: str, served: Wish, version: int, serial: int) -> Wish:
         "broken config": replace(served, offset="not a number"),
         "broken replacement": replace(new, on_load=FAIL_ON_LOAD, version=version),
         "broken signature": replace(new, on_load=FAIL_ON_LOAD, any_width=not served.any_width),
+        "wrong version": replace(new, tested_for=served.answer),
+        "wrong config": replace(served, offset=1000 * serial, tested_for=served.answer),
+        "wrong both": replace(new, offset=1000 * serial, tested_for=served.answer),
+        "wrong replacement": replace(new, version=version, tested_for=served.answer),
+        "ensemble version": replace(new, bias=0.5),
+        "ensemble config": replace(served, offset=-1000 * serial),
+        "ensemble both": replace(new, offset=1000 * serial, bias=0.5),
     }[kind]
 
 
 class _Traffic:
-    def __init__(self, servers: list[Triton], tally: Counter[str]) -> None:
-        self.right: set[int] = set()
-        self.between: set[int] = set()
+    def __init__(self, servers: list[Triton], models: list[str], tally: Counter[str]) -> None:
+        self.right: set[float] = set()
+        self.between: set[float] = set()
         self._tally, self._lock, self._stop = tally, threading.Lock(), threading.Event()
         self._threads = [
-            threading.Thread(target=self._ask, args=(server,), daemon=True) for server in servers
+            threading.Thread(target=self._ask, args=(server, model), daemon=True)
+            for server in servers
+            for model in models
         ]
 
     def __enter__(self) -> None:
@@ -93,11 +130,11 @@ class _Traffic:
         for thread in self._threads:
             thread.join()
 
-    def _ask(self, server: Triton) -> None:
+    def _ask(self, server: Triton, model: str) -> None:
         while not self._stop.wait(0.005):
             right, between, verdict = self.right, self.between, None
             try:
-                answer = ask(server, MODEL)
+                answer = ask(server, model)
                 if answer not in right | self.right:
                     expected = answer in between | self.between
                     verdict = (
@@ -142,7 +179,7 @@ def soak(
         servers = [
             stack.enter_context(Triton(repository, folder / f"triton-{index}", mode)) for index in range(2)
         ]
-        flags = [f"--namespace={namespace}", *(f"--triton-url={server.url}" for server in servers)]
+        flags = [f"--namespace={namespace}", *(f"--triton-url={server.address}" for server in servers)]
         flags += [f"--load-timeout={_POLL_LOAD_TIMEOUT}"] if mode == "poll" else []
         stack.enter_context(
             Operator(cluster.operator_kubeconfig, folder / "volume", folder / "operator.log", flags)
@@ -150,26 +187,35 @@ def soak(
         cluster.apply(secret_manifest(minio, namespace))
         served = Wish()
         status = roll_out(served)
-        traffic = _Traffic(servers, tally)
+        tried = mode == "explicit"
+        if tried:
+            cluster.apply(_ensemble(namespace))
+            cluster.kubectl(
+                "wait", "-n", namespace, f"tm/{ENSEMBLE}", "--for=condition=Ready", "--timeout=120s"
+            )
+        traffic = _Traffic(servers, [MODEL, ENSEMBLE] if tried else [MODEL], tally)
         traffic.right = {served.answer}
         stack.enter_context(traffic)
 
-        good, broken = itertools.cycle(GOOD), itertools.cycle(BROKEN)
+        good, broken = (
+            itertools.cycle(GOOD),
+            itertools.cycle((*WRONG[:3], *BROKEN, *WRONG[3:]) if tried else BROKEN),
+        )
         for index in range(rollouts):
             fails = index % 3 == 2
             kind = next(broken if fails else good)
             wish = _next_wish(kind, served, status.version or 1, index + 2)
             if not fails:
-                traffic.between = {replace(wish, offset=served.offset).answer}
+                traffic.between = set() if tried else {replace(wish, offset=served.offset).answer}
                 traffic.right = {served.answer, wish.answer}
                 served = wish
             status = roll_out(wish)
             traffic.right, traffic.between = {served.answer}, set()
-            tally["broken rollouts" if fails else "good rollouts"] += 1
+            tally["bad rollouts" if fails else "good rollouts"] += 1
             tally["wrong outcomes"] += status.holds("Ready") == fails
             if fails:
                 with Triton(repository, folder / "triton-fresh") as fresh:
-                    ready = {row["state"] for row in fresh.index()} == {"READY"}
+                    ready = {row.get("state") for row in fresh.index()} == {"READY"}
                     tally["fresh servers that failed"] += not ready or ask(fresh, MODEL) != served.answer
             print(f"{index + 1:3} {kind:20} versions {status.versions}", flush=True)
         tally["server exits"] = sum(not server.alive for server in servers)

@@ -58,6 +58,7 @@ class Staged:
             self.version,
             name=self.name,
             spec=self.spec,
+            tests=self.spec.tests,
             format=self.layout.format,
             bundled_config=self.bundled,
             content_digest=self.digest,

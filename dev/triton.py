@@ -38,6 +38,8 @@ class Triton:
         self.repository = repository
         self.port, self.grpc_port, self.metrics_port = free_port(), free_port(), free_port()
         self.url = f"http://{HOST}:{self.port}"
+        self.address = f"{self.url}?grpc={self.grpc_port}"
+        """For --triton-url."""
         self._shared_memory = f"triton-{uuid.uuid4().hex}"
         self._http = urllib3.PoolManager(maxsize=32, retries=False, timeout=120)
         # What makes any Triton command line run here, whatever else it says.
@@ -59,7 +61,6 @@ class Triton:
                 *MODE_FLAGS[mode],
                 "--exit-on-error=false",
                 "--strict-readiness=false",
-                "--allow-grpc=false",
                 "--allow-metrics=false",
                 *self.local_flags,
                 *flags,

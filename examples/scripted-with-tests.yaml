@@ -1,4 +1,4 @@
-# A scripted model holds no shapes, so it needs examples. The test must pass before it is kept.
+# A scripted model holds no shapes, so it needs examples. The tests must pass before it is published.
 apiVersion: triton-operator.dev/v1alpha1
 kind: TritonModel
 metadata:
@@ -16,3 +16,5 @@ spec:
       outputs:
         - {name: output, dataType: FP32, shape: [1, 3], data: [0.98, 0.02, 0]}
       tolerance: 0.01
+    - name: held-out-flowers
+      file: s3://models/classifier/held-out.npz

@@ -118,7 +118,8 @@ spec:
                   number.
               retainVersions:
                 default: 2
-                description: How many versions stay in the repository and are served.
+                description: How many versions stay in the repository and are served, and how many revisions can
+                  be restored.
                 maximum: 100
                 minimum: 1
                 type: integer
@@ -901,7 +902,7 @@ spec:
                                     type: number
                 description: Triton's ModelConfig in camelCase, merged over the generated or bundled config.
               tests:
-                description: Requests with expected answers. A version that fails one is not kept.
+                description: Requests with expected answers. A change that fails one is refused.
                 items:
                   description: A request and the answer that it must get.
                   properties:
@@ -958,7 +959,6 @@ spec:
                         - shape
                         type: object
                       maxItems: 64
-                      minItems: 1
                       type: array
                     outputs:
                       description: Expected outputs; others are ignored. Without data, only the type and shape are
@@ -1009,8 +1009,13 @@ spec:
                         - shape
                         type: object
                       maxItems: 64
-                      minItems: 1
                       type: array
+                    file:
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                      description: 'An .npz of inputs and expected outputs by name, in place of both: a path in
+                        the source, or an s3:// URI that is read with the source''s credentials.'
                     tolerance:
                       default: 0.0001
                       description: A floating-point value may differ by this much, or by this fraction of the expected
@@ -1019,22 +1024,32 @@ spec:
                       type: number
                   required:
                   - name
-                  - inputs
-                  - outputs
                   type: object
+                  x-kubernetes-validations:
+                  - message: a test needs either file, or both inputs and outputs
+                    rule: has(self.file) != (has(self.inputs) && size(self.inputs) > 0) && has(self.file) != (has(self.outputs)
+                      && size(self.outputs) > 0)
                 maxItems: 64
                 type: array
               skipChecks:
                 description: 'Checks to leave out: Determinism, Batching (trust the config), Run (never execute
-                  the model in the operator), Config (do not validate it).'
+                  the model in the operator), Config (do not validate it), Finite (NaN or infinity is a legitimate
+                  answer), Trial (do not load it under another name first).'
                 items:
                   enum:
                   - Determinism
                   - Batching
                   - Run
                   - Config
+                  - Finite
+                  - Trial
                   type: string
                 type: array
+              rollbackTo:
+                minimum: 1
+                type: integer
+                description: A revision from status.history. While set, its files and config are served from the
+                  volume, whatever the source holds.
               allowBreakingChanges:
                 default: false
                 description: Allows a signature that existing clients' requests would no longer fit.
@@ -1162,7 +1177,58 @@ spec:
                 items:
                   type: string
                 type: array
-                description: What inspection concluded, and why.
+                description: What inspection and the trial concluded, and why.
+              url:
+                type: string
+                description: Where clients send requests. Absent unless Triton's Service is known.
+              history:
+                items:
+                  properties:
+                    revision:
+                      description: Counts the changes. spec.rollbackTo takes this number.
+                      type: integer
+                    version:
+                      type: integer
+                      description: The version that the change published.
+                    digest:
+                      type: string
+                      description: Identifies the content, if the change got as far as being checked.
+                    source:
+                      properties:
+                        uri:
+                          description: The source's URI at the time.
+                          type: string
+                        revision:
+                          type: string
+                          description: 'What it held: an object''s version or ETag, or a digest of a prefix''s listing.'
+                      required:
+                      - uri
+                      type: object
+                      description: Where the content came from.
+                    time:
+                      type: string
+                      description: When the change ended.
+                      format: date-time
+                    result:
+                      description: Restored is the result of spec.rollbackTo.
+                      enum:
+                      - Published
+                      - Restored
+                      - Refused
+                      type: string
+                    reason:
+                      type: string
+                      description: Why the change was refused, in one word.
+                    restorable:
+                      description: Whether spec.rollbackTo can bring it back.
+                      type: boolean
+                  required:
+                  - revision
+                  - result
+                  - restorable
+                  type: object
+                type: array
+                description: The last ten changes, newest first, and any older one that can still be restored.
               servers:
                 properties:
                   loaded:

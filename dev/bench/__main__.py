@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-BENCHMARKS = ("transfer", "inspection", "scale")
+BENCHMARKS = ("transfer", "inspection", "scale", "rollout")
 
 
 def main() -> None:

@@ -14,6 +14,8 @@ class Reason(StrEnum):
     INVALID_CONFIG = "InvalidConfig"
     INSPECTION_FAILED = "InspectionFailed"
     TEST_FAILED = "TestFailed"
+    TRIAL_FAILED = "TrialFailed"
+    REVISION_NOT_FOUND = "RevisionNotFound"
     BREAKING_CHANGE = "BreakingChange"
     NAME_CONFLICT = "NameConflict"
     DEPENDENCY_NOT_READY = "DependencyNotReady"

@@ -11,7 +11,7 @@ from triton_operator.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-Step = Literal["observe", "plan", "prepare", "rollout", "status"]
+Step = Literal["observe", "plan", "prepare", "trial", "rollout", "status"]
 
 
 @dataclass(frozen=True)

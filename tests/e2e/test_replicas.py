@@ -5,7 +5,7 @@ import yaml
 from dev import ROOT
 from dev.process import wait_until
 from dev.samples import FAIL_ON_LOAD, ask, expecting, python_scaler, torchscript_scaler
-from tests.support.models import message, versions_on_disk
+from tests.support.models import UNTRIED, message, trials, versions_on_disk
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,16 @@ def test_replicas_are_followed_as_they_join_restart_and_leave(site, start_triton
     second.process.command.remove("--load-model=*")
     site.start(f"--triton-service={site.namespace}/triton")
     site.apply("m", site.upload("m", python_scaler(2)))
-    assert site.refused("m", "LoadPending").deployed
+    assert not site.refused("m", "LoadPending").deployed
+    ports = [{"name": "http", "port": 80, "targetPort": first.port}]
+    site.cluster.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"name": "triton", "namespace": site.namespace},
+            "spec": {"ports": ports},
+        }
+    )
 
     def served_by(loaded, total):
         return site.until(
@@ -42,7 +51,7 @@ def test_replicas_are_followed_as_they_join_restart_and_leave(site, start_triton
         )
 
     list_endpoint(site, "first", first)
-    site.ready("m")
+    assert site.ready("m").url == f"http://triton.{site.namespace}.svc:80/v2/models/m/infer"
     list_endpoint(site, "second", second)
     served_by(2, 2)
     assert [ask(first, "m"), ask(second, "m")] == [2, 2]
@@ -67,7 +76,7 @@ def test_a_rollout_that_a_restart_interrupts_is_finished_or_undone(site, start_t
     def interrupted(factor, ending):
         gate = tmp_path / f"gate-{factor}"
         wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)\n        {ending}"
-        site.apply("m", site.upload(f"v{factor}", python_scaler(factor, on_load=wait)))
+        site.apply("m", site.upload(f"v{factor}", python_scaler(factor, on_load=wait)), **UNTRIED)
         wait_until(lambda: f"loading: m:{factor}" in triton.log())
         site.operator.process.kill()
         site.start(f"--triton-url={triton.url}")
@@ -80,6 +89,33 @@ def test_a_rollout_that_a_restart_interrupts_is_finished_or_undone(site, start_t
     assert (ask(triton, "m"), versions_on_disk(site.repository / "m")) == (2, [1, 2])
     assert "RolledBack" in dict(site.events("m"))
     assert site.operator.metric("triton_operator_rollbacks_total") == 1
+
+
+def test_a_trial_that_a_restart_or_an_edit_interrupts_is_finished_or_cleared_away(
+    site, start_triton, tmp_path
+):
+    triton = start_triton(site.repository)
+    site.start(f"--triton-url={triton.address}")
+
+    def begin(factor):
+        gate = tmp_path / f"gate-{factor}"
+        wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+        site.apply("m", uri := site.upload(f"v{factor}", python_scaler(factor, on_load=wait)))
+        wait_until(lambda: triton.log().count("loading: .trial-m") == factor)
+        return gate, uri
+
+    gate, first = begin(1)
+    site.operator.process.kill()
+    site.start(f"--triton-url={triton.address}")
+    gate.touch()
+    site.ready("m")
+
+    gate, _ = begin(2)
+    site.apply("m", first)
+    assert (site.ready("m").versions, len(trials(site.repository))) == ([1], 1)
+    gate.touch()
+    wait_until(lambda: not trials(site.repository))
+    assert (ask(triton, "m"), [row["name"] for row in triton.index()]) == (1, ["m"])
 
 
 def test_the_example_ensemble_applied_in_reverse_order_answers_rightly(site, start_triton):
@@ -116,16 +152,16 @@ def test_suspending_in_the_middle_of_a_failing_rollout_leaves_the_old_version_se
     gate = tmp_path / "gate"
     wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
     wrong = site.upload("v5", python_scaler(5, on_load=wait))
-    site.apply("m", wrong, tests=expecting(1))
+    site.apply("m", wrong, tests=expecting(1), **UNTRIED)
     wait_until(lambda: "loading: m:2" in triton.log())
-    site.apply("m", wrong, tests=expecting(1), suspend=True)
+    site.apply("m", wrong, tests=expecting(1), suspend=True, **UNTRIED)
     gate.touch()
     site.until("m", lambda status: True)
     assert (ask(triton, "m"), versions_on_disk(site.repository / "m")) == (1, [1])
 
     triton.stop()
-    site.apply("m", untested := site.upload("v2", python_scaler(2)))
+    site.apply("m", untested := site.upload("v2", python_scaler(2)), **UNTRIED)
     site.refused("m", "LoadPending")
-    site.apply("m", untested, suspend=True)
+    site.apply("m", untested, suspend=True, **UNTRIED)
     site.refused("m", "Suspended")
     assert versions_on_disk(site.repository / "m") == [1]

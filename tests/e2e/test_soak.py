@@ -8,8 +8,8 @@ pytestmark = pytest.mark.slow
 @pytest.mark.usefixtures("needs_triton")
 @pytest.mark.parametrize("mode", ["explicit", "poll"])
 def test_mixed_rollouts_under_traffic_fail_no_request(cluster, minio, namespace, tmp_path, mode):
-    rollouts = 9 if mode == "explicit" else 8
+    rollouts = 12 if mode == "explicit" else 8
     tally = soak(cluster, minio, namespace, tmp_path, mode, rollouts)
     assert {name: tally[name] for name in FAULTS} == dict.fromkeys(FAULTS, 0)
-    assert tally["good rollouts"] + tally["broken rollouts"] == rollouts
+    assert tally["good rollouts"] + tally["bad rollouts"] == rollouts
     assert tally["requests"] > 100

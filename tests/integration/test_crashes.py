@@ -14,7 +14,7 @@ from dev.backends import custom
 from dev.process import free_port
 from dev.samples import offset, python_scaler
 from tests.support.crashes import crashing_at, like_nfs
-from tests.support.models import contents, leftovers, reason
+from tests.support.models import UNTRIED, contents, leftovers, reason, trials
 from triton_operator.modelconfig import parse
 from triton_operator.serving import fleet
 from triton_operator.serving.replica import Replica
@@ -166,7 +166,7 @@ def test_a_crash_during_a_withdrawal_ends_with_the_old_version_served(
     uri = source("old" if kind == "config" else "new")
 
     def act():
-        return pipeline.apply("m", uri, **spec)
+        return pipeline.apply("m", uri, **spec, **UNTRIED)
 
     for step in each_crash(pipeline, act, filesystem):
         if model.exists():
@@ -179,6 +179,90 @@ def test_a_crash_during_a_withdrawal_ends_with_the_old_version_served(
         assert Replica(triton.url).ready_versions("m") == ({1} if old else set()), step
         if old:
             assert triton.infer("m", {"INPUT": np.ones(1, np.float32)})["OUTPUT"][0] == 2
+
+
+@pytest.mark.parametrize("verdict", ["Succeeded", "TestFailed", "TrialFailed"])
+@pytest.mark.parametrize("kind", ["new version", "config"])
+def test_a_crash_during_a_trial_shows_clients_nothing_and_leaves_nothing(
+    pipeline, start_triton, tmp_path, kind, verdict
+):
+    """The C backend doubles its input. It is the model's tests, or its ensemble's, that a change fails."""
+    library = custom.build(tmp_path / custom.LIBRARY, 2).read_bytes()
+    model, triton = pipeline.repository / "m", start_triton(pipeline.repository)
+    pipeline.serve_with(triton)
+
+    def source(weights):
+        files = {
+            "config.pbtxt": custom.CONFIG.encode(),
+            custom.LIBRARY: library,
+            "1/weights": weights.encode(),
+        }
+        return pipeline.upload(weights, files)
+
+    def tests(answer):
+        tensor = {"dataType": "FP32", "shape": [1]}
+        inputs, outputs = (
+            [tensor | {"name": "INPUT", "data": [1]}],
+            [tensor | {"name": "OUTPUT", "data": [answer]}],
+        )
+        return [{"name": "t", "inputs": inputs, "outputs": outputs}]
+
+    port = {"dataType": "TYPE_FP32", "dims": [-1]}
+    step = {
+        "modelName": "m",
+        "modelVersion": -1,
+        "inputMap": {"INPUT": "INPUT"},
+        "outputMap": {"OUTPUT": "OUTPUT"},
+    }
+    wiring = {
+        "input": [port | {"name": "INPUT"}],
+        "output": [port | {"name": "OUTPUT"}],
+        "ensembleScheduling": {"step": [step]},
+    }
+    pipeline.publish("m", source("old"))
+    pipeline.publish("e", None, config=wiring, tests=tests(2))
+    if verdict == "TrialFailed":
+        assert reason(pipeline.apply("e", None, config=wiring, tests=tests(3))) == "TestFailed"
+    old, uri = contents(model), source("old" if kind == "config" else "new")
+    spec = {"tests": tests(3 if verdict == "TestFailed" else 2)} | (
+        {"config": offset(1)} if kind == "config" else {}
+    )
+
+    def act():
+        return pipeline.apply("m", uri, **spec)
+
+    during_trial = 0
+    for step in each_crash(pipeline, act, nullcontext):
+        during_trial += bool(trials(pipeline.repository))
+        if verdict != "Succeeded" or trials(pipeline.repository):
+            assert contents(model) == old, step
+        status = recover(pipeline, nullcontext, act)
+        assert (reason(status), contents(model) == old) == (verdict, verdict != "Succeeded"), (step, status)
+        assert [entry.revision for entry in status.history] == [2, 1], step
+        assert {row["name"] for row in triton.index() if row.get("state") == "READY"} == {"m", "e"}, step
+        assert triton.infer("e", {"INPUT": np.ones(1, np.float32)})["OUTPUT"][0] == 2
+    assert during_trial
+
+
+@FILESYSTEMS
+@pytest.mark.parametrize("act", ["replace", "restore"])
+def test_no_crash_loses_a_revision_that_can_be_restored(pipeline, proxy, act, filesystem):
+    uris = [pipeline.upload(f"v{factor}", python_scaler(factor)) for factor in (1, 2)]
+    for uri in uris[: 1 + (act == "restore")]:
+        pipeline.publish("m", uri, version=1)
+
+    def change():
+        return pipeline.publish("m", uris[1], version=1, rollbackTo=1 if act == "restore" else None)
+
+    for step in each_crash(pipeline, change, filesystem):
+        recover(pipeline, filesystem, change)
+        proxy.requests.clear()
+        for revision in (1, 2):
+            pipeline.publish("m", uris[1], version=1, rollbackTo=revision)
+            assert (pipeline.repository / "m/1/model.py").read_bytes() == python_scaler(revision)[
+                "model.py"
+            ], step
+        assert proxy.requests == []
 
 
 @FILESYSTEMS
@@ -253,7 +337,7 @@ def waiting(pipeline):
         pipeline.publish("m", pipeline.upload("v1", python_scaler(1)))
         before = contents(pipeline.repository / "m")
         pipeline.serve_with(SimpleNamespace(url=f"http://127.0.0.1:{free_port()}"))
-        assert reason(pipeline.apply("m", uri, **spec)) == "LoadPending"
+        assert reason(pipeline.apply("m", uri, **spec, **UNTRIED)) == "LoadPending"
         return before
 
     return start

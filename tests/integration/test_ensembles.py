@@ -1,24 +1,8 @@
 import pytest
 
-from dev.samples import ask, expecting, offset, python_scaler
-from tests.support.models import message, reason
+from dev.samples import ask, ensemble_around, expecting, offset, python_scaler
+from tests.support.models import UNTRIED, message, reason
 from triton_operator.errors import TransientError
-
-
-def around(member, input_name="x", version=-1):
-    tensor = {"dataType": "TYPE_FP32", "dims": [3]}
-    step = {
-        "modelName": member,
-        "modelVersion": version,
-        "inputMap": {input_name: "x"},
-        "outputMap": {"output": "output"},
-    }
-    return {
-        "maxBatchSize": 8,
-        "input": [tensor | {"name": "x"}],
-        "output": [tensor | {"name": "output"}],
-        "ensembleScheduling": {"step": [step]},
-    }
 
 
 def member(pipeline, factor, **options):
@@ -26,7 +10,7 @@ def member(pipeline, factor, **options):
 
 
 def test_wiring_is_checked_against_the_members_signatures(pipeline):
-    assert "'m'" in message(pipeline.apply("e", None, config=around("m", "typo")), "Reconciling")
+    assert "'m'" in message(pipeline.apply("e", None, config=ensemble_around("m", "typo")), "Reconciling")
     pipeline.publish("m", member(pipeline, 1))
     status = pipeline.again("e")
     assert reason(status, "Stalled") == "InvalidConfig"
@@ -39,7 +23,7 @@ def test_wiring_is_checked_against_the_members_signatures(pipeline):
 
 def test_a_change_or_deletion_that_would_unload_an_ensemble_waits_for_it(pipeline):
     pipeline.publish("m", member(pipeline, 1))
-    pipeline.publish("e", None, config=around("m", version=1))
+    pipeline.publish("e", None, config=ensemble_around("m", version=1))
     pipeline.publish("m", member(pipeline, 2))
     pipeline.restart()
 
@@ -59,9 +43,9 @@ def test_an_ensemble_is_tested_again_after_a_member_changes(pipeline, start_trit
     triton = start_triton(pipeline.repository)
     pipeline.serve_with(triton)
     pipeline.publish("m", member(pipeline, 1))
-    pipeline.publish("e", None, config=around("m"), tests=expecting(1))
+    pipeline.publish("e", None, config=ensemble_around("m"), tests=expecting(1))
 
-    pipeline.publish("m", member(pipeline, 2))
+    pipeline.publish("m", member(pipeline, 2), **UNTRIED)
     assert reason(pipeline.again("e"), "Stalled") == "TestFailed"
     assert ask(triton, "e") == 2
     pipeline.publish("m", member(pipeline, 1))
@@ -72,16 +56,16 @@ def test_a_second_try_never_drops_a_version_that_an_ensemble_pins(pipeline, star
     triton = start_triton(pipeline.repository)
     pipeline.serve_with(triton)
     pipeline.publish("m", member(pipeline, 1))
-    pipeline.publish("e", None, config=around("m", version=1))
+    pipeline.publish("e", None, config=ensemble_around("m", version=1))
     status = pipeline.apply(
-        "m", member(pipeline, 2, on_load="assert 'offset' in parameters"), config=offset(1)
+        "m", member(pipeline, 2, on_load="assert 'offset' in parameters"), config=offset(1), **UNTRIED
     )
     assert (reason(status), status.versions, ask(triton, "e")) == ("LoadFailed", [1], 1)
 
 
 def test_an_ensemble_whose_resource_vanished_holds_nothing_up(pipeline):
     pipeline.publish("m", member(pipeline, 1))
-    pipeline.publish("e", None, config=around("m"))
+    pipeline.publish("e", None, config=ensemble_around("m"))
     del pipeline.resources["e"]
     pipeline.delete("m")
     assert not (pipeline.repository / "m").exists()

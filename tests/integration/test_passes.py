@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from dev.process import answers, wait_until
 from dev.proxy import Fault
 from dev.samples import FAIL_ON_LOAD, ask, python_scaler
-from tests.support.models import message, reason, snapshot, versions_on_disk
+from tests.support.models import UNTRIED, message, reason, snapshot, versions_on_disk
 from triton_operator.reconcile.observe import observe
 from triton_operator.sources import client
 
@@ -59,7 +60,7 @@ def test_the_log_says_why_a_model_was_loaded_and_an_idle_pass_is_silent(pipeline
 
     pipeline.upload("v1", python_scaler(2))
     steps, text = logged(lambda: pipeline.again("m"))
-    assert steps == ["observe", "plan", "prepare", "rollout"]
+    assert steps == ["observe", "plan", "prepare", "trial", "rollout"]
     assert "Update: the source changed" in text
     assert "stage 1 of 1 (put in 2, serve [1, 2]): done" in text
 
@@ -72,6 +73,27 @@ def test_the_log_says_why_a_model_was_loaded_and_an_idle_pass_is_silent(pipeline
     pipeline.upload("v1", python_scaler(3, on_load=FAIL_ON_LOAD))
     assert ": LoadFailed" in logged(lambda: pipeline.again("m"))[1]
     assert logged(lambda: pipeline.again("m")) == ([], "")
+
+
+def test_a_name_conflict_is_a_logged_decision(pipeline, caplog):
+    uri = pipeline.upload("v1", python_scaler(1))
+    pipeline.publish("m", uri)
+    caplog.set_level(logging.INFO, "triton_operator")
+    assert reason(pipeline.apply("second", uri, modelName="m")) == "NameConflict"
+    assert [each.step for each in caplog.records] == ["observe", "plan"]
+    assert "the name belongs to default/m" in caplog.text
+    assert caplog.records[1].decision == "Refuse"
+
+
+def test_a_pass_that_can_start_no_other_thread_still_loads_the_model(pipeline, minio, triton, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    pipeline.credentials = minio.environment()  # the proxy needs threads
+    triton.unload("m")
+    wait_until(lambda: not served(triton))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert (pipeline.again("m").holds("Ready"), ask(triton, "m")) == (True, 1)
 
 
 @pytest.mark.parametrize("stalls", ["is_download", "is_listing"])
@@ -104,7 +126,9 @@ def test_a_file_deleted_during_a_rollout_restarts_it_and_the_content_is_not_blam
         f"import os; once, weights = {str(once)!r}, {str(weights)!r}\n"
         f"        if os.path.exists(once): os.remove(once); os.remove(weights)\n        {ending}"
     )
-    status = pipeline.apply("m", pipeline.upload("v2", python_scaler(2, on_load=lose) | {"weights": b"w"}))
+    status = pipeline.apply(
+        "m", pipeline.upload("v2", python_scaler(2, on_load=lose) | {"weights": b"w"}), **UNTRIED
+    )
     assert (reason(status, "Reconciling"), ask(triton, "m")) == ("InternalError", 1)
     assert "2/weights was moved or deleted" in message(status)
     assert versions_on_disk(pipeline.repository / "m") == [1]
@@ -115,7 +139,7 @@ def test_a_file_deleted_during_a_rollout_restarts_it_and_the_content_is_not_blam
 def test_an_interrupted_rollout_that_lost_a_file_is_never_loaded(pipeline, triton):
     """Without its model.py, a Python version would hang the server."""
     triton.stop()
-    assert reason(pipeline.apply("m", pipeline.upload("v2", python_scaler(2)))) == "LoadPending"
+    assert reason(pipeline.apply("m", pipeline.upload("v2", python_scaler(2)), **UNTRIED)) == "LoadPending"
     (pipeline.repository / "m/2/model.py").unlink()
     triton.process.command.remove("--load-model=*")
     triton.start()

@@ -1,13 +1,20 @@
+"""What a rollout does by itself, where there is no trial."""
+
 import numpy as np
 import pytest
 
 from dev.backends import custom
 from dev.process import answers, wait_until
 from dev.samples import FAIL_ON_LOAD, ask, expecting, offset, python_scaler
-from tests.support.models import contents, leftovers, message, reason, versions_on_disk
+from tests.support.models import UNTRIED, contents, leftovers, message, reason, versions_on_disk
 from triton_operator.errors import TransientError
 
 NEEDS_OFFSET = "assert 'offset' in parameters"
+
+
+@pytest.fixture(autouse=True)
+def untried(pipeline):
+    pipeline.defaults = UNTRIED
 
 
 @pytest.fixture
@@ -124,7 +131,7 @@ def test_a_model_that_kills_the_canary_is_not_tried_on_the_next_replica(pipeline
     canary, other = servers
     pipeline.publish("m", source(pipeline, 1))
     pipeline.apply("m", source(pipeline, 2, on_load=f"import os; os.kill({canary.pid}, 9); os._exit(1)"))
-    assert reason(pipeline.again("m")) == "LoadPending"
+    assert (reason(pipeline.again("m")), versions_on_disk(pipeline.repository / "m")) == ("LoadPending", [1])
     assert not canary.alive
     assert "loading: m:2" not in other.log()
 

@@ -86,7 +86,7 @@ def test_an_awkward_model_answers_as_torch_does_or_rejects_the_request(name, tri
         Staged(tmp_path / "upload", tmp_path, name, spec_with(exampleInputs=case.examples, config=delay))
     )
     config = triton.config(name)
-    assert ("dynamic_batching" in config, config["max_batch_size"]) == (case.batched, 16 * case.batched)
+    assert ("dynamic_batching" in config, config["max_batch_size"]) == (case.batched, 1024 * case.batched)
     assert (examined.mixes_rows, bool(examined.replaced)) == (not case.batched, case.wrapped)
 
     def check(seed, rows, length):
@@ -136,7 +136,7 @@ def test_minilm_is_served_from_its_file_alone_at_any_length(triton, serve, tmp_p
 
 def test_minilm_as_onnx_is_served_from_its_file_alone_at_any_length(triton, serve, tmp_path):
     serve(Staged(pretrained.minilm_onnx(), tmp_path, "minilm-onnx", spec_with()))
-    assert triton.config("minilm-onnx")["max_batch_size"] == 16
+    assert triton.config("minilm-onnx")["max_batch_size"] == 1024
     session = onnxruntime.InferenceSession(pretrained.minilm_onnx())
 
     def check(seed):
@@ -152,7 +152,7 @@ def test_minilm_as_onnx_is_served_from_its_file_alone_at_any_length(triton, serv
 def test_resnet_is_served_from_its_file_alone(triton, serve, tmp_path):
     serve(Staged(pretrained.resnet50_torchscript(), tmp_path, "resnet", spec_with()))
     config = triton.config("resnet")
-    assert (config["max_batch_size"], config["input"][0]["dims"]) == (16, [3, -1, -1])
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (1024, [3, -1, -1])
     images = torch.rand(3, 3, 96, 128, generator=torch.manual_seed(0))
     with torch.no_grad():
         expected = torch.jit.load(pretrained.resnet50_torchscript())(images).numpy()
@@ -162,7 +162,7 @@ def test_resnet_is_served_from_its_file_alone(triton, serve, tmp_path):
 @pytest.mark.parametrize(
     ("name", "model", "spec", "batch_size"),
     [
-        ("external-data", onnx_model(external=True), {}, 16),
+        ("external-data", onnx_model(external=True), {}, 1024),
         ("batching-declined", onnx_model(), {"dynamicBatching": False}, 0),
         ("centred", onnx_model("centred"), {}, 0),
     ],

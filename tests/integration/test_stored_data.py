@@ -34,12 +34,20 @@ def test_a_stored_volume_opens_with_no_download_and_no_reload(pipeline, minio, p
     before = snapshot(pipeline.repository)
 
     for name, resource in stored.items():
-        assert pipeline.again(name) == resource.status
+        status = pipeline.again(name)
+        if release == "format-1":  # which had no history
+            assert [(each.revision, each.digest, each.restorable) for each in status.history] == [
+                (1, status.digest, True)
+            ]
+            status = status.model_copy(update={"history": None})
+        assert status == resource.status
     assert (proxy.downloads, snapshot(pipeline.repository)) == ([], before)
 
     triton = start_triton(pipeline.repository)
     assert [ask(triton, "scaler", 1), ask(triton, "pipeline"), ask(triton, "adopted")] == [1, 2, 2]
     assert pipeline.publish("scaler", bucket.uri("v1/")).versions == [2, 3]
+    before = next(entry for entry in pipeline.resources["scaler"].status.history if entry.version == 2)
+    assert pipeline.publish("scaler", bucket.uri("v1/"), rollbackTo=before.revision).versions == [2]
     assert proxy.downloads == []
     pipeline.publish("adopted", upload(bucket, "v3", python_scaler(3)))
     assert python_scaler(7)["model.py"] in contents(pipeline.root / ".triton-operator/adopted").values()

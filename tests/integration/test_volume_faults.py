@@ -9,7 +9,7 @@ from dev.process import free_port
 from dev.proxy import s3_error
 from dev.running import COMMAND
 from dev.samples import model_manifest, python_scaler
-from tests.support.models import contents, message, reason, snapshot, versions_on_disk
+from tests.support.models import UNTRIED, contents, message, reason, snapshot, versions_on_disk
 from triton_operator.errors import StallingError
 
 DAMAGE = {
@@ -89,7 +89,7 @@ def test_with_s3_down_a_model_stays_ready_and_is_never_made_worse(pipeline, mode
 
 
 LATER_RECORDS = {
-    "format 2": lambda record: {"format_version": 2, "unknown": []},
+    "format 3": lambda record: {"format_version": 3, "unknown": []},
     "the format 'novel'": lambda record: (
         record | {"current": record["current"] | {"format": "novel", "more": 1}}
     ),
@@ -118,7 +118,7 @@ def sync_on_tmpfs(minio, bucket, pipeline, tmp_path):
     """Runs a shell script in which `sync NAME` publishes to a 2 MiB volume, and returns the statuses."""
     for name, padding in (("small", 10), ("other", 20), ("large", 4 << 20)):
         uri = pipeline.upload(name, python_scaler(1) | {"weights": os.urandom(padding)})
-        manifest = model_manifest("m", uri, source={"secretRef": None})
+        manifest = model_manifest("m", uri, source={"secretRef": None}, **UNTRIED)
         (tmp_path / f"{name}.json").write_text(json.dumps(manifest))
     (tmp_path / "v").mkdir()
 

@@ -2,6 +2,9 @@
 
 import os
 
+UNTRIED = {"skipChecks": ["Trial"]}
+"""For a test of what a rollout does by itself."""
+
 
 def snapshot(folder):
     """Everything that would make Triton reload."""
@@ -21,7 +24,8 @@ def versions_on_disk(folder):
 
 
 def leftovers(volume):
-    return [path for part in ("staging", "trash") for path in (volume / ".triton-operator" / part).iterdir()]
+    own = [path for part in ("staging", "trash") for path in (volume / ".triton-operator" / part).iterdir()]
+    return own + trials(volume / "repository")
 
 
 def reason(status, kind="Ready"):
@@ -30,3 +34,7 @@ def reason(status, kind="Ready"):
 
 def message(status, kind="Ready"):
     return status.condition(kind).message
+
+
+def trials(repository):
+    return [name for name in os.listdir(repository) if name.startswith(".trial-")]

@@ -32,6 +32,8 @@ class Pipeline:
         self.root, self.bucket, self.credentials, self.sandbox = root, bucket, credentials, sandbox
         self.repository = root / "repository"
         self.resources = {}
+        self.defaults = {}
+        """Fields that every spec gets."""
         self.events, self.reports = [], []
         self.urls, self.load_timeout, self.settle, self.limits = [], 60, 0, Limits()
         self.runtime = None
@@ -50,7 +52,7 @@ class Pipeline:
             self.runtime.volume.close()
 
     def serve_with(self, *servers):
-        self.urls = [server.url for server in servers]
+        self.urls = [getattr(server, "address", server.url) for server in servers]
         self.restart()
 
     def upload(self, prefix, files):
@@ -62,7 +64,7 @@ class Pipeline:
 
     def declare(self, name, uri, namespace="default", **spec):
         old = self.resources.get(name)
-        manifest = model_manifest(name, uri, namespace, **spec)
+        manifest = model_manifest(name, uri, namespace, **self.defaults | spec)
         manifest["metadata"]["generation"] = old.metadata.generation + 1 if old else 1
         self.resources[name] = TritonModel.model_validate(
             manifest | {"status": old.status if old else Status()}

@@ -59,10 +59,10 @@ def expecting(value, inputs=(A, B), name="output"):
 def test_a_traced_model_gets_the_whole_generated_config(tmp_path):
     result = examined(tmp_path, PLAIN, retainVersions=3)
     assert modelconfig.parse(result.config) == modelconfig.parse("""
-        name: "model" platform: "pytorch_libtorch" max_batch_size: 16
+        name: "model" platform: "pytorch_libtorch" max_batch_size: 1024
         input { name: "x" data_type: TYPE_FP32 dims: [4] }
         output { name: "output" data_type: TYPE_FP32 dims: [2] }
-        instance_group { count: 1 kind: KIND_AUTO } dynamic_batching {}
+        instance_group { count: 1 kind: KIND_AUTO } dynamic_batching { preferred_batch_size: [16] }
         version_policy { latest { num_versions: 3 } }
         parameters { key: "ENABLE_JIT_EXECUTOR" value { string_value: "false" } }""")
     assert "Dynamic batching is on, because different rows get the same answers" in result.notes[-1]
@@ -249,7 +249,7 @@ def test_a_model_that_would_not_be_served_correctly_is_refused_with_its_cause(na
 @pytest.mark.parametrize(
     ("files", "spec", "size", "dynamic", "dims"),
     [
-        (PLAIN, {"dynamicBatching": False}, 16, False, [4]),
+        (PLAIN, {"dynamicBatching": False}, 1024, False, [4]),
         (PLAIN, {"config": {"maxBatchSize": 0}}, 0, False, [-1, 4]),
         (PLAIN, {"config": {"maxBatchSize": 64}}, 64, True, [4]),
         (PLAIN | pbtxt(*X_TO_Y), {}, 8, False, [4]),
@@ -257,7 +257,7 @@ def test_a_model_that_would_not_be_served_correctly_is_refused_with_its_cause(na
         (PLAIN | pbtxt(["x FP32 [4]"], ["y FP32 [2]"], ""), {}, 0, False, [4]),
         (CENTRE | pbtxt(["x FP32 [4]"], ["y FP32 [4]"]), {}, 8, False, [4]),
         (NOISY, {"skipChecks": ["Determinism"]}, 0, False, [-1, -1]),
-        (NOISY, {"skipChecks": ["Determinism"], "dynamicBatching": True}, 16, True, [-1]),
+        (NOISY, {"skipChecks": ["Determinism"], "dynamicBatching": True}, 1024, True, [-1]),
         ({"model.onnx": onnx_model(batch=1)}, {}, 0, False, [1, 4]),
         ({"model.onnx": onnx_model()} | pbtxt(*X_TO_Y), {"dynamicBatching": False}, 0, False, [-1, 4]),
     ],

@@ -58,20 +58,29 @@ def load(info):
     return torch.jit.load(info.model_version_path / "model.pt")
 
 
-@pytest.mark.parametrize("manager_class", [OwnManager, TorchScriptStorageManager])
-def test_a_saved_model_is_deployed_with_a_whole_config(manager_class, info, tmp_path):
+@pytest.mark.parametrize(
+    ("manager_class", "batching"),
+    [
+        (OwnManager, "max_batch_size: 16 dynamic_batching {}"),
+        (TorchScriptStorageManager, "max_batch_size: 1024 dynamic_batching { preferred_batch_size: [16] }"),
+    ],
+)
+def test_a_saved_model_is_deployed_with_a_whole_config(manager_class, batching, info, tmp_path):
     manager, module = manager_class(info), awkward.Pair()
     assert not manager.is_model_deployed()
     manager.save_model(module, {"input": torch.rand(1, 4)})
     assert manager.is_model_deployed()
-    assert config_at(info) == modelconfig.parse("""
-        name: "m" platform: "pytorch_libtorch" max_batch_size: 16
+    assert config_at(info) == modelconfig.parse(
+        batching
+        + """
+        name: "m" platform: "pytorch_libtorch"
         input { name: "input" data_type: TYPE_FP32 dims: [4] }
         output { name: "output0" data_type: TYPE_FP32 dims: [2] }
         output { name: "output1" data_type: TYPE_FP32 dims: [1] reshape {} }
-        instance_group { count: 1 kind: KIND_CPU } dynamic_batching {}
+        instance_group { count: 1 kind: KIND_CPU }
         version_policy { latest { num_versions: 2 } }
-        parameters { key: "ENABLE_JIT_EXECUTOR" value { string_value: "false" } }""")
+        parameters { key: "ENABLE_JIT_EXECUTOR" value { string_value: "false" } }"""
+    )
     assert torch.equal(load(info)(X["x"])[0], module(X["x"])[0])
     assert os.listdir(tmp_path) == ["repository"]
     assert info.model_path.stat().st_mode & 0o777 == 0o755

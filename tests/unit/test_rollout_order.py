@@ -1,7 +1,10 @@
 import pytest
 
 from tests.support.revisions import CONFIG, revision
+from triton_operator.inspection.exchanges import Exchange, Packed
 from triton_operator.rollout.order import ControlMode, plan_change, plan_second_try
+from triton_operator.rollout.trial_plan import plan_trial
+from triton_operator.rollout.warmup import with_warmup
 
 OLD = revision({1: "a", 2: "b"}, shared={"labels": "old"})
 TUNED = CONFIG + 'parameters { key: "k" value { string_value: "v" } }\n'
@@ -82,3 +85,38 @@ def test_a_second_try_is_made_only_under_another_config():
     assert told(plan_second_try(OLD, new({2: "b", 3: "c"}, TUNED), ControlMode.EXPLICIT)) == [
         "+all config [3]"
     ]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "unfit", "steps", "tried"),
+    [
+        (new({3: "c"}), (), ["+3 [2, 3]", "-1"], (3,)),
+        (new({3: "c"}, TUNED), (), ["+3 config [2, 3]", "-1"], (3, 2)),
+        (new({3: "c"}, TUNED), (1, 2), ["+3 -1 -2 config [3]"], (3,)),
+        (new({2: "b"}, TUNED), (), ["config [1, 2]"], (2, 1)),
+        (new({2: "b"}, labels="new"), (), ["+labels [1, 2]"], (2, 1)),
+        (new({2: "c"}), (), ["+2 [1, 2]"], (2,)),
+        (new({1: "a"}), (), ["-2 [1]"], (1,)),
+        (new({2: "b"}, WIDER), (), ["config [1, 2]"], ()),
+    ],
+    ids=[
+        "a version",
+        "both",
+        "both, alone",
+        "the config",
+        "the labels",
+        "the same number",
+        "back",
+        "the policy",
+    ],
+)
+def test_a_trial_loads_whatever_clients_will_meet_and_that_goes_in_at_once(wanted, unfit, steps, tried):
+    change = plan_change(OLD, wanted, frozenset(), 2, ControlMode.EXPLICIT, proven=True, unfit=unfit)
+    assert (told(change), plan_trial(OLD, change.target, frozenset()).versions) == (steps, tried)
+
+
+def test_an_untried_version_is_never_loaded_under_a_warm_up():
+    warmed = with_warmup(OLD, Exchange((Packed.of("x", "FP32", [1, 3], [0] * 3),)))
+    change = plan_change(warmed, new({3: "c"}), frozenset(), 2, ControlMode.EXPLICIT)
+    assert told(change) == ["config [1, 2]", "+3 [2, 3]", "-1"]
+    assert ("model_warmup" in warmed.config, "model_warmup" in change.steps[0].config) == (True, False)

@@ -21,7 +21,7 @@ spec:
     - to:
         - podSelector:
             matchLabels: {{- include "operator.selector" (list $ "triton") | nindent 14 }}
-      ports: [{port: http}]
+      ports: [{port: http}, {port: grpc}]
     {{- end }}
   {{- end }}
 {{- if .Values.triton.enabled }}
@@ -37,7 +37,7 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "operator.selector" (list . "operator") | nindent 14 }}
-      ports: [{port: http}]
+      ports: [{port: http}, {port: grpc}]
     {{- with $policy.tritonFrom }}
     - from: {{- toYaml . | nindent 8 }}
       ports: [{port: http}, {port: grpc}]

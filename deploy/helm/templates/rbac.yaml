@@ -17,6 +17,7 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   {{- else if eq $purpose "triton" }}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+  - {apiGroups: [""], resources: [services], resourceNames: [{{ include "operator.tritonService" $ | splitList "/" | last | quote }}], verbs: [get]}
   {{- else if eq $purpose "jobs" }}
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from triton_operator.api import duration
 from triton_operator.api.base import ApiModel, cel
-from triton_operator.api.tensors import ModelTest, Tensor
+from triton_operator.api.tensors import URI_PATTERN, ModelTest, Tensor
 from triton_operator.errors import Reason, StallingError
 
 # Triton aborts on a version folder that overflows its integer. This leaves room for timestamps.
@@ -53,6 +53,8 @@ class Check(StrEnum):
     BATCHING = "Batching"
     RUN = "Run"
     CONFIG = "Config"
+    FINITE = "Finite"
+    TRIAL = "Trial"
 
 
 class SecretRef(ApiModel):
@@ -63,7 +65,7 @@ class SecretRef(ApiModel):
 
 
 class Source(ApiModel):
-    uri: str = Field(pattern=r"^s3://[A-Za-z0-9._-]+(/[\s\S]*)?$", max_length=2048)
+    uri: str = Field(pattern=URI_PATTERN, max_length=2048)
     """s3://BUCKET/KEY of one object, an archive or a prefix. Never percent-decoded."""
     secret_ref: SecretRef | None = None
     """A Secret in this namespace with the credentials. Without one, the operator's identity is used."""
@@ -108,7 +110,7 @@ class Spec(ApiModel):
     version: Annotated[int, Field(ge=1, le=MAX_VERSION)] | None = None
     """Publishes under this number and retires higher ones. Unset, new content gets the next number."""
     retain_versions: int = Field(default=2, ge=1, le=100)
-    """How many versions stay in the repository and are served."""
+    """How many versions stay in the repository and are served, and how many revisions can be restored."""
     format: Format | None = None
     """The model's format. Detected from its files if unset."""
     example_inputs: list[Tensor] = Field(default=[], max_length=64)
@@ -118,9 +120,11 @@ class Spec(ApiModel):
     config: dict[str, Any] | None = None
     """Triton's ModelConfig in camelCase, merged over the generated or bundled config."""
     tests: list[ModelTest] = Field(default=[], max_length=64)
-    """Requests with expected answers. A version that fails one is not kept."""
+    """Requests with expected answers. A change that fails one is refused."""
     skip_checks: list[Check] = []
-    """Checks to leave out: Determinism, Batching (trust the config), Run (never execute the model in the operator), Config (do not validate it)."""  # noqa: E501
+    """Checks to leave out: Determinism, Batching (trust the config), Run (never execute the model in the operator), Config (do not validate it), Finite (NaN or infinity is a legitimate answer), Trial (do not load it under another name first)."""  # noqa: E501
+    rollback_to: Annotated[int, Field(ge=1)] | None = None
+    """A revision from status.history. While set, its files and config are served from the volume, whatever the source holds."""  # noqa: E501
     allow_breaking_changes: bool = False
     """Allows a signature that existing clients' requests would no longer fit."""
     interval: str = Field(
@@ -134,6 +138,16 @@ class Spec(ApiModel):
     """Stops reconciling. Deletion still proceeds."""
     deletion_policy: Literal["Delete", "Retain"] = "Delete"
     """Whether deleting the resource removes the model, or leaves its files unowned."""
+
+    @property
+    def tests_in_force(self) -> list[ModelTest]:
+        """None during a rollback, since they were written for what the source holds."""
+        return [] if self.rollback_to else self.tests
+
+    def source_of(self, uri: str) -> Source:
+        """Describes another object, which is read with the source's endpoint and credentials."""
+        shared = self.source.model_dump(include={"secret_ref", "endpoint", "region"}) if self.source else {}
+        return Source(uri=uri, **shared)
 
     @field_validator("interval")
     @classmethod

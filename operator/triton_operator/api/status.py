@@ -60,6 +60,32 @@ class Progress(StatusModel):
     """Bytes in the source."""
 
 
+class HistorySource(StatusModel):
+    uri: str
+    """The source's URI at the time."""
+    revision: str | None = None
+    """What it held: an object's version or ETag, or a digest of a prefix's listing."""
+
+
+class HistoryEntry(StatusModel):
+    revision: int
+    """Counts the changes. spec.rollbackTo takes this number."""
+    version: int | None = None
+    """The version that the change published."""
+    digest: str | None = None
+    """Identifies the content, if the change got as far as being checked."""
+    source: HistorySource | None = None
+    """Where the content came from."""
+    time: str | None = Field(default=None, json_schema_extra={"format": "date-time"})
+    """When the change ended."""
+    result: Literal["Published", "Restored", "Refused"]
+    """Restored is the result of spec.rollbackTo."""
+    reason: str | None = None
+    """Why the change was refused, in one word."""
+    restorable: bool
+    """Whether spec.rollbackTo can bring it back."""
+
+
 class Status(StatusModel):
     observed_generation: int = -1
     """The generation that this status is about; -1 before the first pass."""
@@ -80,7 +106,11 @@ class Status(StatusModel):
     signature: SignatureStatus | None = None
     """The tensors in the published config."""
     notes: list[str] | None = None
-    """What inspection concluded, and why."""
+    """What inspection and the trial concluded, and why."""
+    url: str | None = None
+    """Where clients send requests. Absent unless Triton's Service is known."""
+    history: list[HistoryEntry] | None = None
+    """The last ten changes, newest first, and any older one that can still be restored."""
     servers: Servers | None = None
     """How many Triton replicas serve the version. Absent if no Triton is configured."""
     progress: Progress | None = None

@@ -1,18 +1,22 @@
 """Tensors as plain data: example inputs, and the inputs and expected outputs of tests."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, WithJsonSchema, model_validator
+from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
 
-from triton_operator.api.base import ApiModel
+from triton_operator.api.base import ApiModel, cel
 
 DataType = Literal[
     "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64",
     "FP16", "FP32", "FP64", "BF16", "STRING", "BYTES",
 ]  # fmt: skip
 Element = Annotated[Any, WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})]
+
+URI_PATTERN = r"^s3://[A-Za-z0-9._-]+(/[\s\S]*)?$"
+_FILE_OR_TENSORS = "a test needs either file, or both inputs and outputs"
 
 
 class Tensor(ApiModel):
@@ -41,11 +45,11 @@ class Tensor(ApiModel):
                 f"but its shape {self.shape} needs {math.prod(self.shape)}"
             )
         for value in self.data:
-            if not self._holds(value):
+            if not self.holds(value):
                 raise ValueError(f"tensor {self.name!r} is {self.data_type} and cannot hold {value!r}")
         return self
 
-    def _holds(self, value: object) -> bool:
+    def holds(self, value: object) -> bool:
         if self.is_text or not isinstance(value, int | float):
             return self.is_text and isinstance(value, str)
         if self.data_type == "BOOL":
@@ -60,17 +64,39 @@ class Tensor(ApiModel):
 class ModelTest(ApiModel):
     """A request and the answer that it must get."""
 
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (
+                "has(self.file) != (has(self.inputs) && size(self.inputs) > 0)"
+                " && has(self.file) != (has(self.outputs) && size(self.outputs) > 0)",
+                _FILE_OR_TENSORS,
+            )
+        )
+    )
+
     name: str = Field(min_length=1, max_length=253)
     """Names the test in messages."""
-    inputs: list[Tensor] = Field(min_length=1, max_length=64)
+    inputs: list[Tensor] = Field(default=[], max_length=64)
     """The request. Every input needs data."""
-    outputs: list[Tensor] = Field(min_length=1, max_length=64)
+    outputs: list[Tensor] = Field(default=[], max_length=64)
     """Expected outputs; others are ignored. Without data, only the type and shape are compared."""
+    file: str | None = Field(default=None, min_length=1, max_length=2048)
+    """An .npz of inputs and expected outputs by name, in place of both: a path in the source, or an s3:// URI that is read with the source's credentials."""  # noqa: E501
     tolerance: float = Field(default=1e-4, ge=0)
     """A floating-point value may differ by this much, or by this fraction of the expected value if that is more."""
 
+    @property
+    def has_uri(self) -> bool:
+        return "://" in (self.file or "")
+
     @model_validator(mode="after")
-    def _inputs_have_data(self) -> Self:
+    def _is_complete(self) -> Self:
+        if not bool(self.inputs) == bool(self.outputs) == (self.file is None):
+            raise ValueError(_FILE_OR_TENSORS)
+        if self.has_uri and not re.fullmatch(URI_PATTERN, self.file or ""):
+            raise ValueError(
+                f"the file of test {self.name!r} must be a path in the source, or s3://BUCKET/KEY"
+            )
         for tensor in self.inputs:
             if tensor.data is None:
                 raise ValueError(f"input {tensor.name!r} of test {self.name!r} needs data")
@@ -95,7 +121,8 @@ class ModelTest(ApiModel):
             return None
         inexact = expected.data_type.startswith(("FP", "BF"))
         for index, (wanted, got) in enumerate(zip(expected.data, actual.data or (), strict=True)):
-            close = inexact and abs(got - wanted) <= self.tolerance * max(1, abs(wanted))
-            if not close and got != wanted:
+            close = inexact and abs(got - wanted) <= self.tolerance * max(1, abs(wanted)) < math.inf
+            both_nan = inexact and math.isnan(got) and math.isnan(wanted)
+            if not (close or both_nan) and got != wanted:
                 return f"has {got!r} at index {index}, expected {wanted!r}"
         return None

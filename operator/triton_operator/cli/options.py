@@ -36,7 +36,10 @@ Files = Annotated[
 VolumePath = Annotated[Path, typer.Option("--volume", file_okay=False, help="The root of the shared volume.")]
 Subpath = Annotated[str, typer.Option(help="Triton's model repository, below the volume.")]
 TritonUrls = Annotated[
-    list[str] | None, typer.Option(help="The HTTP address of a Triton replica. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        help="The HTTP address of a Triton replica. End it in ?grpc=PORT to load over gRPC. Repeatable."
+    ),
 ]
 LoadTimeout = Annotated[float, _duration("How long one load may take before it is looked at again.")]
 SettleTime = Annotated[

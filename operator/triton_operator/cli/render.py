@@ -52,6 +52,7 @@ def render(
                         resource.spec,
                         limits,
                         source.listing,
+                        test_files=source.test_files,
                     )
                     revision = prepare(
                         request, source.access, confinement, lambda done, total: None, Cancellation()

@@ -22,6 +22,7 @@ from triton_operator.reconcile.environment import Environment, Runtime
 from triton_operator.reconcile.retries import SOON_SECONDS, longest_delay
 from triton_operator.reconcile.run import run_pass
 from triton_operator.reconcile.suspension import withdraw_unverified
+from triton_operator.repository import stored_tests
 from triton_operator.repository.volume import VolumeBusy
 
 logger = logging.getLogger(__name__)
@@ -126,7 +127,12 @@ class Passes:
             outcome.retry_after or wait,
             failed=outcome.problem is not None and not outcome.retry_after,
             model=resource.model_name,
-            fingerprint=(outcome.published and outcome.published.identity, status.holds("Ready")),
+            fingerprint=(
+                outcome.published and outcome.published.identity,
+                status.holds("Ready"),
+                # An ensemble's tests are part of its members' trials.
+                outcome.published and outcome.published.members and stored_tests.identity(env.store),
+            ),
             depends_on=outcome.depends_on,
         )
 

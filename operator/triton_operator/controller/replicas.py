@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from triton_operator.controller.kube import Json, Kube
+from triton_operator.controller.kube import ApiError, Json, Kube
+from triton_operator.serving.errors import Unreachable
 from triton_operator.serving.fleet import Fleet
-from triton_operator.serving.replica import Replica, Unreachable
+from triton_operator.serving.replica import Replica
 
-_HTTP_PORT = 8000
+_HTTP_PORT, _GRPC_PORT = 8000, 8001
 
 _Served = set[tuple[str, int]]
 
@@ -17,12 +18,14 @@ def urls_in(endpoint_slices: Sequence[Json]) -> list[str]:
     urls: dict[str, str] = {}
     # A dual-stack Service lists each pod twice.
     for each in sorted(endpoint_slices, key=lambda each: str(each["addressType"])):
-        port = _http_port(each.get("ports") or [])
+        ports = each.get("ports") or []
+        port = _http_port(ports)
+        grpc = next((f"?grpc={each['port']}" for each in ports if _is_grpc(each)), "")
         for endpoint in each.get("endpoints") or []:
             if port and not endpoint.get("conditions", {}).get("terminating"):
                 address = endpoint["addresses"][0]
                 url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-                urls.setdefault(endpoint.get("targetRef", {}).get("uid") or url, url)
+                urls.setdefault(endpoint.get("targetRef", {}).get("uid") or url, url + grpc)
     return list(urls.values())
 
 
@@ -34,10 +37,15 @@ def _http_port(ports: Sequence[Json]) -> int | None:
     return max(ports, key=rank).get("port") if ports else None
 
 
+def _is_grpc(port: Json) -> bool:
+    return "port" in port and ("grpc" in (port.get("name") or "") or port["port"] == _GRPC_PORT)
+
+
 class ReplicaMonitor:
     def __init__(self, fleet: Fleet, kube: Kube, urls: Sequence[str], service: str | None) -> None:
         self._fleet, self._kube, self._urls, self._service = fleet, kube, urls, service
         self._served: dict[str, _Served | None] | None = None
+        self._forbidden = False
         self._pool = ThreadPoolExecutor(16, "replicas")
 
     def discover(self) -> None:
@@ -46,6 +54,20 @@ class ReplicaMonitor:
             path = f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
             found = list(self._kube.items(path, labelSelector=f"kubernetes.io/service-name={name}"))
             self._fleet.update([*self._urls, *urls_in(found)])
+            if found and not self._fleet.service_url:
+                self._fleet.service_url = self._service_url(namespace, name)
+
+    def _service_url(self, namespace: str, name: str) -> str | None:
+        """Reads the Service for its port, which may differ from the pods'. A role that may not gives no URL."""
+        if self._forbidden:
+            return None
+        try:
+            service = self._kube.find(f"/api/v1/namespaces/{namespace}/services/{name}")
+        except ApiError as error:
+            self._forbidden = error.status == 403
+            return None
+        port = _http_port(service["spec"].get("ports") or []) if service else None
+        return f"http://{name}.{namespace}.svc:{port}" if port else None
 
     def changed_models(self) -> set[str] | None:
         """The models that some replica has begun or ceased to serve. None means all of them."""

@@ -19,11 +19,13 @@ from triton_operator.controller.watch import Watcher
 from triton_operator.errors import ModelError
 from triton_operator.reconcile.environment import Runtime
 from triton_operator.repository.volume import VolumeBusy
+from triton_operator.rollout import leftovers
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
 _SWEEP_SECONDS = 300.0
+_LEFTOVERS_SECONDS = 2.0
 _RESYNCS_PER_STALL = 6
 _SHUTDOWN_SECONDS = 10.0
 
@@ -63,6 +65,11 @@ class Service:
             )
             loops.append(
                 asyncio.create_task(self._every(_SWEEP_SECONDS, lambda: asyncio.to_thread(self._sweep), 0))
+            )
+            loops.append(
+                asyncio.create_task(
+                    self._every(_LEFTOVERS_SECONDS, lambda: asyncio.to_thread(self._clear_leftovers))
+                )
             )
             if self._monitor:
                 loops.append(asyncio.create_task(self._every(_TICK_SECONDS, self._follow_replicas, 0)))
@@ -154,6 +161,10 @@ class Service:
         self._scheduler.wake(
             None if models is None else [key for model in models for key in self._claims.owners(model)]
         )
+
+    def _clear_leftovers(self) -> None:
+        with suppress(OSError):  # Each pass tells its resource what is wrong with the volume.
+            leftovers.sweep(self._runtime.volume, self._runtime.fleet)
 
     def _sweep(self) -> None:
         """Reclaims what belongs to no resource any more, and files that were busy when they were deleted."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 from triton_operator.errors import invalid_artifact
 from triton_operator.formats.content import Content, content_of
 from triton_operator.formats.folders import Layout, refuse_repository, with_suffix
-from triton_operator.inspection.findings import MAX_BATCH_SIZE, Findings
+from triton_operator.inspection.findings import Findings
 from triton_operator.managers.base import TritonModelStorageManager
 from triton_operator.managers.sections import lines
 from triton_operator.managers.storage_info import ModelStorageInfo
@@ -173,7 +173,7 @@ class FormatManager(TritonModelStorageManager):
         return self._artifacts or self.required_files(ModelConfig())
 
     def _generate_triton_config_model_info(self) -> list[str]:
-        size = MAX_BATCH_SIZE if self._may_batch() else 0
+        size = self._max_rows() if self._may_batch() else 0
         info = lines(name=self._storage_info.model_name, **self.identity, max_batch_size=size)
         # Protobuf leaves a zero out, and a reader should see that batching is off.
         return [*info, "max_batch_size: 0"] if self._findings and not size else info

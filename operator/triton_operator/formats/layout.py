@@ -62,8 +62,8 @@ def arrange(tree: SourceTree | None, spec: Spec, limits: Limits) -> Layout:
     layout = FORMATS[kind].place_files(layout, tree, config)
     return replace(
         layout,
-        shared=_block_python_cache(layout.shared),
-        versions={number: _block_python_cache(folder) for number, folder in layout.versions.items()},
+        shared=block_python_cache(layout.shared),
+        versions={number: block_python_cache(folder) for number, folder in layout.versions.items()},
     )
 
 
@@ -124,7 +124,7 @@ def _refuse_misread(shared: Folder) -> None:
         )
 
 
-def _block_python_cache(folder: Folder) -> Folder:
+def block_python_cache(folder: Folder) -> Folder:
     """Puts an empty file where Python would write its cache, which would make Triton reload the model."""
     parents = {posixpath.dirname(path) for path in folder.files if path.endswith(".py")}
     return replace(

@@ -10,6 +10,7 @@ Axis = tuple[int, int]
 """The index of an input, and of one of its axes."""
 
 _MAX_COMBINED = 4
+_LABEL_TRIES, _LABEL_SCALE = 24, 1000
 
 
 def variable_axes(subject: Subject, shapes: Shapes, candidates: Collection[Axis], batched: bool) -> set[Axis]:
@@ -78,15 +79,24 @@ def _ignores_excess(
 
     def matters(start: int) -> bool:
         region = (*[slice(None)] * axis[1], slice(start, None))
-        for direction in (1, -1):
+        for values in _replacements(subject, inputs, axis[0]):
             changed = [array.copy() for array in inputs]
-            changed[axis[0]][region] = altered(changed[axis[0]][region], direction)
+            changed[axis[0]][region] = values[region]
             other = subject.try_run(changed)
             if other is None or not subject.same(answer, other, tolerance=0):
                 return True
         return False
 
     return not matters(size) and matters(0)
+
+
+def _replacements(subject: Subject, inputs: Sequence[Array], tensor: int) -> Iterator[Array]:
+    """Gives other values for an input. A label changes only for some, so a model that gives one gets many."""
+    yield from (altered(inputs[tensor], direction) for direction in (1, -1))
+    if subject.is_cheap and not any(array.dtype.kind == "f" for array in subject.answer):
+        for seed in range(1, _LABEL_TRIES):
+            values = subject.sample(tuple(array.shape for array in inputs), seed=seed)[tensor]
+            yield values * _LABEL_SCALE if values.dtype.kind == "f" else values
 
 
 def _folds_rows(subject: Subject, group: Sequence[Axis], size: int, answer: Sequence[Array]) -> bool:

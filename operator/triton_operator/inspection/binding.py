@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from triton_operator.errors import Reason, StallingError
-from triton_operator.inspection.findings import Findings, Naming
+from triton_operator.inspection.findings import VARIABLE, Findings, Naming
+from triton_operator.modelconfig import ModelConfig
 
 _INDEXED = re.compile(r"(?:(?!__).)*__([0-9]{0,9})", re.DOTALL)
 
@@ -43,6 +45,12 @@ def bind_outputs(names: Sequence[str], findings: Findings) -> list[int]:
     if findings.named_outputs:
         _refuse_swaps("output", names, bound, known)
     return bound
+
+
+def model_shape(entry: Any, config: ModelConfig) -> tuple[int, ...]:
+    """The whole shape that the model sees."""
+    batch = (1 if config.max_batch_size == 1 else VARIABLE,) if config.max_batch_size > 0 else ()
+    return (*batch, *(entry.reshape.shape if entry.HasField("reshape") else entry.dims))
 
 
 def _by_name(role: str, names: Sequence[str], known: Sequence[str]) -> list[int]:

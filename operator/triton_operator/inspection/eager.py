@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from triton_operator.errors import StallingError, invalid_artifact
+from triton_operator.inspection import graph
 from triton_operator.inspection.arguments import ask_for_examples, name_examples
 from triton_operator.inspection.failures import SKIP_RUN, cause, failed
 from triton_operator.inspection.findings import Example, Findings, Naming
@@ -86,7 +87,13 @@ def inspect(module: torch.nn.Module, examples: Sequence[Example], hints: Sequenc
             "Triton passes this model's inputs by position, so it cannot skip an argument.",
         )
     findings = inspect_positional(Caller(module, best_device()), named)
-    return replace(findings, naming=Naming.ORDER, used_hints=not examples)
+    return replace(
+        findings,
+        naming=Naming.ORDER,
+        used_hints=not examples,
+        not_finite=graph.nan_weights(module) or findings.not_finite,
+        architecture=graph.architecture(module),
+    )
 
 
 def inspect_positional(caller: Caller, examples: Sequence[Example]) -> Findings:

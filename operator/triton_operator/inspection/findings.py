@@ -7,7 +7,10 @@ from typing import Any
 from triton_operator.api.tensors import DataType
 
 VARIABLE = -1
-MAX_BATCH_SIZE = 16
+GATHERED_ROWS = 16
+"""The most rows that the batcher gathers from separate requests."""
+MOST_ROWS = 1024
+"""The most rows of one request."""
 WRAPPER_SOURCE = "triton_operator_wrapper"
 """The extra file of a TorchScript archive that marks it as a wrapper, and holds its source."""
 
@@ -62,6 +65,17 @@ class Findings:
     """TorchScript source of the forward method to serve the model through."""
     used_hints: bool = False
     notes: tuple[str, ...] = ()
+    sample_shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes of the inputs on which the model first ran."""
+    max_rows: int = MOST_ROWS
+    not_finite: str | None = None
+    """Where NaN or infinity was found."""
+    in_training_mode: bool = False
+    """A batch norm takes its statistics from the request."""
+    needs_cpu: bool = False
+    """The graph names the CPU, and so fails on inputs that are on a GPU."""
+    architecture: str | None = None
+    """Identifies the graph and the shapes of its weights, but not their values."""
 
     @property
     def unsafe_to_batch(self) -> bool:

@@ -55,13 +55,13 @@ def _answer(run: Run, findings: Findings, config: ModelConfig, test: ModelTest) 
         dtype = DTYPES[findings.inputs[position].data_type]
         array: Array = np.array(tensor.data, dtype).reshape(tensor.shape)
         reshapes = entry.HasField("reshape")
-        inputs[position] = _reshape(array, entry.dims, entry.reshape.shape, batched) if reshapes else array
+        inputs[position] = reshape(array, entry.dims, entry.reshape.shape, batched) if reshapes else array
     results = attempt(run, [inputs[position] for position in sorted(inputs)])
     answer = {}
     for entry, position in zip(config.output, bind_outputs(_names(config.output), findings), strict=True):
         array = results[position]
         if entry.HasField("reshape"):
-            array = _reshape(array, entry.reshape.shape, entry.dims, batched)
+            array = reshape(array, entry.reshape.shape, entry.dims, batched)
         answer[entry.name] = Tensor.model_construct(
             name=entry.name,
             data_type=data_type_of(array),
@@ -75,8 +75,8 @@ def _names(entries: Any) -> list[str]:
     return [entry.name for entry in entries]
 
 
-def _reshape(array: Array, before: Sequence[int], after: Sequence[int], batched: bool) -> Array:
-    """Variable axes keep their sizes, in order."""
+def reshape(array: Array, before: Sequence[int], after: Sequence[int], batched: bool) -> Array:
+    """Reshapes as Triton does between a config's dims and its reshape. Variable axes keep their sizes, in order."""
     batch, rest = array.shape[:batched], array.shape[batched:]
     sizes = iter([size for size, stated in zip(rest, before, strict=False) if stated == VARIABLE])
     return array.reshape(*batch, *(next(sizes) if size == VARIABLE else size for size in after))

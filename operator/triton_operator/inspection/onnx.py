@@ -1,7 +1,8 @@
 """Inspects an ONNX model."""
 
+import mmap
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +25,27 @@ _DATA_TYPES: dict[str, DataType] = {
 }
 
 
+# BatchNormalization's attribute training_mode = 1, as protobuf encodes it. The runtime does not show its graph.
+_TRAINING_MODE = b"\x0a\x0dtraining_mode\x18\x01"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    session: Any
+    path: Path
+
+
 def warm_up() -> None:
     """Does nothing: importing onnxruntime is all that a worker can be spared."""
 
 
-def load(path: Path, threads: int) -> Any:
+def load(path: Path, threads: int) -> Loaded:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return Loaded(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]), path)
     except Exception as error:
         raise invalid_artifact(
             f"{path.name} does not load in onnxruntime {onnxruntime.__version__}: "
@@ -43,21 +54,22 @@ def load(path: Path, threads: int) -> Any:
         ) from error
 
 
-def runner(session: Any, findings: Findings | None = None) -> Run:
+def runner(loaded: Loaded, findings: Findings | None = None) -> Run:
+    session = loaded.session
     names = [node.name for node in session.get_inputs()]
     return lambda inputs: [np.atleast_1d(a) for a in session.run(None, dict(zip(names, inputs, strict=True)))]
 
 
-def inspect(session: Any, examples: Sequence[Example], hints: Sequence[Example] = ()) -> Findings:
+def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example] = ()) -> Findings:
     """The file declares its tensors, so examples only choose sizes and values. Hints are the last resort."""
-    inputs = [_port("Input", node) for node in session.get_inputs()]
-    outputs = [_port("Output", node) for node in session.get_outputs()]
+    inputs = [_port("Input", node) for node in loaded.session.get_inputs()]
+    outputs = [_port("Output", node) for node in loaded.session.get_outputs()]
     if not inputs or not all(port.shape for port in inputs):
         raise invalid_artifact(
             "The model has no input, or one that is a scalar or of unknown rank, which Triton cannot pass. "
             "Export it with at least one axis on every input.",
         )
-    run, chosen, used_hints = runner(session), _examples(inputs, examples), False
+    run, chosen, used_hints = runner(loaded), _examples(inputs, examples), False
     try:
         start = find_start(run, chosen)
     except StallingError:
@@ -80,8 +92,14 @@ def inspect(session: Any, examples: Sequence[Example], hints: Sequence[Example] 
         outputs=tuple(replace(port, shape=port.shape or (1,)) for port in outputs),
         naming=Naming.NAMES,
         used_hints=used_hints,
+        in_training_mode=_in_training_mode(loaded.path),
         notes=("Read the names, types and shapes from the file, and ran the model.",),
     )
+
+
+def _in_training_mode(path: Path) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(_TRAINING_MODE) >= 0
 
 
 def _port(role: str, node: Any) -> Port:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 
 from triton_operator.inspection.axes import variable_axes
-from triton_operator.inspection.findings import VARIABLE, Batching, Findings, Port
-from triton_operator.inspection.rows import judge_batching, with_rows
+from triton_operator.inspection.findings import MOST_ROWS, VARIABLE, Batching, Findings, Port
+from triton_operator.inspection.rows import judge_batching, most_rows, with_rows
 from triton_operator.inspection.samples import Style, data_type_of
 from triton_operator.inspection.subject import Subject
 
@@ -49,7 +49,16 @@ def probe(
         )
         for tensor, (example, shape) in enumerate(zip(subject.examples, subject.shapes, strict=True))
     )
-    return Findings(inputs, _outputs(subject, output_names, batched), batching, evidence, deterministic)
+    return Findings(
+        inputs,
+        _outputs(subject, output_names, batched),
+        batching,
+        evidence,
+        deterministic,
+        sample_shapes=subject.shapes,
+        max_rows=most_rows(subject, deterministic) if batched else MOST_ROWS,
+        not_finite=None if subject.finite_style() else "It answers ordinary inputs with NaN or infinity",
+    )
 
 
 def _is_deterministic(subject: Subject, may_be_random: bool | None) -> bool:

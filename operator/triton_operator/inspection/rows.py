@@ -1,15 +1,18 @@
 """Whether requests may share a batch: each row's answer must depend on that row alone."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from triton_operator.inspection.failures import Rejected
-from triton_operator.inspection.findings import MAX_BATCH_SIZE, Batching
+from triton_operator.inspection.findings import GATHERED_ROWS, MOST_ROWS, Batching
 from triton_operator.inspection.samples import Array, Shapes, Style, altered
-from triton_operator.inspection.subject import ROUNDING, Subject
+from triton_operator.inspection.subject import OTHER_KERNELS, ROUNDING, Subject
 
 _FEW = 3
+_MANY = 128
+_MAX_LARGE_BATCH_VALUES, _LARGE_BATCH_SECONDS = 4_000_000, 0.1
 Verdict = tuple[Batching, str]
 
 
@@ -21,7 +24,7 @@ def judge_batching(subject: Subject, deterministic: bool) -> Verdict:
     if len({shape[0] for shape in subject.shapes}) > 1:
         return Batching.NO_BATCH_AXIS, "the inputs differ in their first axis"
     others = [style for style in Style if subject.style.value < style.value < Style.ZERO.value]
-    rounds = [(subject.style, _FEW), (subject.style, MAX_BATCH_SIZE), *((style, _FEW) for style in others)]
+    rounds = [(subject.style, _FEW), (subject.style, GATHERED_ROWS), *((style, _FEW) for style in others)]
     informative = False
     for index, (style, count) in enumerate(rounds):
         if informative and not subject.is_cheap:
@@ -46,6 +49,27 @@ def judge_batching(subject: Subject, deterministic: bool) -> Verdict:
             "give spec.exampleInputs with real data for several rows"
         )
     return Batching.SAFE, "different rows get the same answers together as alone"
+
+
+def most_rows(subject: Subject, deterministic: bool) -> int:
+    """Finds how many rows one request may have. Only a failure lowers it: a large batch is too slow to prove."""
+    proven = GATHERED_ROWS
+    values_a_row = sum(array[:1].size for array in (*subject.sample(), *subject.answer))
+    for count in (_MANY, MOST_ROWS) if subject.is_cheap else ():
+        if count * values_a_row > _MAX_LARGE_BATCH_VALUES:
+            break
+        batch, began = subject.sample(with_rows(subject.shapes, count)), time.process_time()
+        together, alone = subject.try_run(batch), subject.try_run([array[-1:] for array in batch])
+        if together is None or any(len(array) != count for array in together):
+            # One row of so many may be outside the model's domain.
+            repeated = [np.resize(array, (count, *array.shape[1:])) for array in subject.sample()]
+            return MOST_ROWS if together is None and subject.try_run(repeated) else proven
+        if deterministic and alone and not subject.same([a[-1:] for a in together], alone, OTHER_KERNELS):
+            return proven
+        proven = count
+        if time.process_time() - began > _LARGE_BATCH_SECONDS:
+            break
+    return MOST_ROWS
 
 
 def _compare(

@@ -17,6 +17,8 @@ Run = Callable[[Sequence[Array]], list[Array]]
 # Kernels for different sizes sum in different orders.
 ROUNDING = 1e-4
 _HALF_ROUNDING = 1e-2
+# A GPU multiplies FP32 matrices with 10 bits of precision.
+OTHER_KERNELS = 2e-2
 _CHEAP_SECONDS = 0.05
 
 
@@ -79,14 +81,31 @@ class Subject:
                 return answer
         return None
 
+    def finite_style(self) -> Style | None:
+        """Finds a kind of ordinary values that gets finite answers. A logarithm, for one, needs positive ones."""
+        has_data = all(example.data for example in self.examples)
+        for style in dict.fromkeys(
+            (Style.GIVEN if has_data else self.style, self.style, Style.UNIT, Style.GIVEN)
+        ):
+            answer = self.answer if style is self.style else self.try_run(self.sample(style=style))
+            if answer and all(map(is_finite, answer)):
+                return style
+            if answer and has_data:  # the user's own values are ordinary
+                break
+        return None
+
     def note(self, answer: Sequence[Array]) -> None:
         self.seen.append(tuple(array.shape for array in answer))
 
     def same(self, first: Sequence[Array], second: Sequence[Array], tolerance: float = ROUNDING) -> bool:
-        tolerance = _HALF_ROUNDING if self._half and tolerance else tolerance
+        tolerance = max(tolerance, _HALF_ROUNDING) if self._half and tolerance else tolerance
         return len(first) == len(second) and all(
             _close(one, other, tolerance) for one, other in zip(first, second, strict=True)
         )
+
+
+def is_finite(array: Array) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
 def _kinds(answer: Sequence[Array]) -> list[object]:

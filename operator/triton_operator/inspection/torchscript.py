@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from triton_operator.errors import StallingError, invalid_artifact
-from triton_operator.inspection import traced_inputs, wrapper
+from triton_operator.inspection import graph, traced_inputs, wrapper
 from triton_operator.inspection.arguments import ask_for_examples, name_examples
 from triton_operator.inspection.failures import SKIP_RUN, Rejected, cause, failed
 from triton_operator.inspection.findings import WRAPPER_SOURCE, Batching, Example, Findings, Naming
@@ -99,18 +99,34 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
             [f"each key of {arguments[0].name}"] if wrapper.takes_keys(arguments) else names,
             "The file does not record its inputs; only a module saved straight after torch.jit.trace does.",
         )
-    with _checked_kernels(loaded.module):
+    operations, means = loaded.module.inlined_graph, graph.running_means(loaded.module)
+    not_finite = graph.nan_weights(loaded.module)  # before it runs, which may change its buffers
+    with _checked_kernels(operations):
         findings = _inspect_call(loaded, call, schema.returns[0].type)
+    if recorded and findings.deterministic and graph.ignores_inputs(operations):
+        raise failed(
+            "The traced model never reads its inputs, and gives every request the example's answer. Tracing "
+            "cannot follow a value through numpy, item() or a Python list: use torch's own operations. "
+            + SKIP_RUN
+        )
     origin = "that tracing recorded" if from_file else "of the examples" if examples else "that were declared"
     notes = (f"Ran the model on inputs of the types and shapes {origin}.", *findings.notes)
-    return replace(findings, used_hints=not (from_file or examples), notes=notes)
+    return replace(
+        findings,
+        used_hints=not (from_file or examples),
+        notes=notes,
+        not_finite=not_finite or findings.not_finite,
+        in_training_mode=graph.running_means(loaded.module) != means,
+        needs_cpu=graph.names_cpu(operations),
+        architecture=graph.architecture(loaded.module, operations),
+    )
 
 
 @contextmanager
-def _checked_kernels(module: Any) -> Iterator[None]:
+def _checked_kernels(operations: Any) -> Iterator[None]:
     """oneDNN's LSTM takes an input of any width, reading past its weights, so that axis would look variable."""
     before = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(before and module.inlined_graph.findNode("aten::lstm") is None)
+    torch._C._set_mkldnn_enabled(before and operations.findNode("aten::lstm") is None)
     try:
         yield
     finally:

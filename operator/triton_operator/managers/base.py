@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from triton_operator import modelconfig
-from triton_operator.inspection.findings import Batching, Findings
+from triton_operator.inspection.findings import GATHERED_ROWS, MOST_ROWS, Batching, Findings
 from triton_operator.managers import fit, publishing
 from triton_operator.managers.sections import lines, tensor_entries
 from triton_operator.managers.storage_info import ModelStorageInfo
@@ -26,6 +26,8 @@ class Choices:
 
     batched: bool
     retain_versions: int
+    max_batch_size: int | None = None
+    """Where the resource states one. The batcher then gathers up to that many rows."""
 
 
 class TritonModelStorageManager(ABC):
@@ -135,6 +137,8 @@ class TritonModelStorageManager(ABC):
             return lines(output=tensor_entries(ports, self._has_batch_axis()))
 
     def _generate_triton_config_inference_mode(self) -> list[str]:
+        if self._findings and self._findings.needs_cpu:
+            return lines(instance_group=[{"count": 1, "kind": "KIND_CPU"}])
         if self._choices:  # the operator's pod says nothing about Triton's
             *group, end = lines(instance_group=[{"count": 1}])
             return [*group, "  kind: KIND_AUTO", end]  # protobuf leaves a default out
@@ -145,7 +149,11 @@ class TritonModelStorageManager(ABC):
 
     def _generate_triton_config_dynamic_batching(self) -> list[str]:
         wanted = self.do_dynamic_batching and self._may_batch() and self._has_batch_axis()
-        return lines(dynamic_batching={}) if wanted else []
+        # Large requests pass, but the batcher stops at the preferred size when it gathers small ones.
+        moderate = self._stated_batch_size() == self._max_rows() > GATHERED_ROWS
+        stated = self._choices and self._choices.max_batch_size
+        preferred = [GATHERED_ROWS] if moderate and not stated else []
+        return lines(dynamic_batching={"preferred_batch_size": preferred}) if wanted else []
 
     def _generate_triton_config_model_versions(self) -> list[str]:
         count = self._choices.retain_versions if self._choices else 2
@@ -179,7 +187,12 @@ class TritonModelStorageManager(ABC):
             return self._choices.batched
         return self._findings is None or self._findings.batching is Batching.SAFE
 
+    def _max_rows(self) -> int:
+        return self._findings.max_rows if self._findings else MOST_ROWS
+
     def _has_batch_axis(self) -> bool:
-        """A subclass may write any max_batch_size, and the dims must follow it."""
-        info = modelconfig.parse("\n".join(self._generate_triton_config_model_info()))
-        return bool(info.max_batch_size > 0)
+        return self._stated_batch_size() > 0
+
+    def _stated_batch_size(self) -> int:
+        """A subclass may write any max_batch_size, and the other sections must follow it."""
+        return int(modelconfig.parse("\n".join(self._generate_triton_config_model_info())).max_batch_size)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from triton_operator.errors import Reason, StallingError
-from triton_operator.inspection.binding import bind_inputs, bind_outputs
+from triton_operator.inspection.binding import bind_inputs, bind_outputs, model_shape
 from triton_operator.inspection.findings import VARIABLE, Batching, Findings, Naming, Port
 from triton_operator.managers.sections import tensor_entries
 from triton_operator.modelconfig import ModelConfig
@@ -41,11 +41,26 @@ def completed(config: ModelConfig, findings: Findings) -> ModelConfig:
 
 
 def check_determinism(findings: Findings, way_out: str) -> None:
+    if findings.in_training_mode:
+        raise StallingError(
+            Reason.INSPECTION_FAILED,
+            "The model has a batch norm in training mode, which uses the request's statistics instead of the "
+            f"learned ones. Triton never turns that off: call eval() before exporting it.{way_out}",
+        )
     if not findings.deterministic:
         raise StallingError(
             Reason.INSPECTION_FAILED,
             "The model is not deterministic: the same input got different answers. One cause is dropout "
             f"in training mode, which Triton never turns off: call eval() before exporting it.{way_out}",
+        )
+
+
+def check_finite(findings: Findings, way_out: str) -> None:
+    if findings.not_finite:
+        raise StallingError(
+            Reason.INSPECTION_FAILED,
+            f"The model is not usable. {findings.not_finite}, as after a training run that diverged. "
+            f"If it takes only certain values, give them in spec.exampleInputs.{way_out}",
         )
 
 
@@ -93,12 +108,6 @@ def check_tensors(config: ModelConfig, findings: Findings) -> list[str]:
                 raise invalid(difference)
             notes.append(difference)
     return notes
-
-
-def model_shape(entry: Any, config: ModelConfig) -> tuple[int, ...]:
-    """The whole shape that the model sees."""
-    batch = (1 if config.max_batch_size == 1 else VARIABLE,) if config.max_batch_size > 0 else ()
-    return (*batch, *(entry.reshape.shape if entry.HasField("reshape") else entry.dims))
 
 
 def _names(entries: Any) -> list[str]:

@@ -47,7 +47,7 @@ def signature_of(config: ModelConfig) -> Signature:
     )
 
 
-def breaking_change(old: Signature, new: Signature) -> str | None:
+def breaking_change(old: Signature, new: Signature, *, outputs_may_widen: bool = False) -> str | None:
     """Why requests that fit `old` would not fit `new`, or would get answers of another type or shape.
 
     Whole shapes are compared, so turning batching on or off is no change by itself, although it adds or
@@ -55,11 +55,11 @@ def breaking_change(old: Signature, new: Signature) -> str | None:
     """
     if not (old.is_known and new.is_known):
         return None
-    return "; ".join(_breaks(old, new)) or None
+    return "; ".join(_breaks(old, new, outputs_may_widen)) or None
 
 
-def _breaks(old: Signature, new: Signature) -> Iterator[str]:
-    widened = any(
+def _breaks(old: Signature, new: Signature, outputs_may_widen: bool) -> Iterator[str]:
+    widened = outputs_may_widen or any(
         before.name == after.name and before.shape != after.shape and _covers(after.shape, before.shape)
         for before in old.inputs
         for after in new.inputs

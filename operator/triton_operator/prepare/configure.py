@@ -1,5 +1,7 @@
 """Builds a model's config from its findings, its bundled config and its spec."""
 
+from enum import Enum, auto
+
 from triton_operator import modelconfig
 from triton_operator.api.spec import Spec
 from triton_operator.formats.base import FormatManager
@@ -19,8 +21,42 @@ def stated_batch_size(spec: Spec) -> int | None:
     return None if size == _UNSTATED else int(size)
 
 
+class Rows(Enum):
+    """How a generated config presents the first axis. It shows in a tensor that has one value a row."""
+
+    BATCHED = auto()
+    """Triton's batch axis, so clients see [B, 1]."""
+    AS_IF_BATCHED = auto()
+    """No batch axis, but clients still see [B, 1]."""
+    UNBATCHED = auto()
+    """The model's own shapes, so clients see [B]."""
+
+
+def choices_of_rows(manager: FormatManager, spec: Spec, findings: Findings | None) -> list[Rows]:
+    """Lists the ways that the spec and the findings allow, the best first."""
+    size, override = stated_batch_size(spec), modelconfig.from_spec(spec.config or {})
+    if not findings or size == 0:
+        return [Rows.UNBATCHED]
+    if size or spec.dynamic_batching or override.HasField("dynamic_batching"):
+        return [Rows.BATCHED]
+    if spec.dynamic_batching is False and manager.batches_by_itself:
+        return [Rows.UNBATCHED]
+    safe, ports = findings.batching is Batching.SAFE, (*findings.inputs, *findings.outputs)
+    if (
+        any(entry.dims for entry in (*override.input, *override.output))
+        or any(port.shape[0] != VARIABLE for port in ports)
+        or all(len(port.shape) > 1 for port in ports)
+    ):
+        return [Rows.BATCHED if safe else Rows.UNBATCHED]
+    if safe:
+        return [Rows.BATCHED, Rows.UNBATCHED]
+    # With other weights the probes may prove this architecture safe, and its shapes must not depend on that.
+    by_chance = findings.batching is Batching.UNPROVEN and findings.deterministic
+    return [Rows.AS_IF_BATCHED, Rows.UNBATCHED][:: 1 if by_chance else -1]
+
+
 def configure(
-    manager: FormatManager, name: str, spec: Spec, bundled: str | None, findings: Findings | None
+    manager: FormatManager, name: str, spec: Spec, bundled: str | None, findings: Findings | None, rows: Rows
 ) -> tuple[str, ModelConfig]:
     """The text that the config starts from, and the config that is wanted."""
     override = modelconfig.from_spec(spec.config or {})
@@ -28,30 +64,31 @@ def configure(
         raise invalid(
             f"spec.config.name is {override.name!r}, but the model is {name!r}. Use spec.modelName."
         )
-    text = _generate(manager, spec, override, findings) if bundled is None else bundled
+    text = _generate(manager, spec, findings, rows) if bundled is None else bundled
     base = parse_bundled(text, spec)
     base.name = name
     if not base.HasField("version_policy"):
         base.version_policy.latest.num_versions = spec.retain_versions
     if not (base.backend or base.platform or override.backend or override.platform):
         base.MergeFrom(ModelConfig(**manager.identity))
+    if bundled is None and rows is Rows.AS_IF_BATCHED:
+        _drop_batch_axis(base)
     if spec.dynamic_batching is False:
         _stop_batching(base, manager, findings)
     config = modelconfig.merge(base, spec.config or {})
     if spec.dynamic_batching is not None:
         _enforce_batching(config, spec.dynamic_batching, manager, findings)
+    if bundled is None and findings and findings.needs_cpu:
+        for group in config.instance_group:  # also those of spec.config, unless it chose
+            if group.kind == group.KIND_AUTO and not group.gpus:
+                group.kind = group.KIND_CPU
     return text, config
 
 
-def _generate(manager: FormatManager, spec: Spec, override: ModelConfig, findings: Findings | None) -> str:
-    size = stated_batch_size(spec)
-    batched = False
-    if findings and size != 0:
-        asked = bool(size or spec.dynamic_batching or override.HasField("dynamic_batching"))
-        declined = spec.dynamic_batching is False and manager.batches_by_itself
-        batched = asked or (findings.batching is Batching.SAFE and not declined)
+def _generate(manager: FormatManager, spec: Spec, findings: Findings | None, rows: Rows) -> str:
     manager.do_dynamic_batching = spec.dynamic_batching is not False
-    return manager.generate_config(findings, Choices(batched, spec.retain_versions))
+    choices = Choices(rows is not Rows.UNBATCHED, spec.retain_versions, stated_batch_size(spec))
+    return manager.generate_config(findings, choices)
 
 
 def _stop_batching(config: ModelConfig, manager: FormatManager, findings: Findings | None) -> None:
@@ -60,11 +97,17 @@ def _stop_batching(config: ModelConfig, manager: FormatManager, findings: Findin
     if config.HasField("dynamic_batching"):
         config.ClearField("dynamic_batching")
     if manager.batches_by_itself and config.max_batch_size > 1 and not config.HasField("sequence_batching"):
-        config.max_batch_size = 0
-        for entry in (*config.input, *config.output):
-            entry.dims.insert(0, VARIABLE)
-            if entry.HasField("reshape"):
-                entry.reshape.shape.insert(0, VARIABLE)
+        _drop_batch_axis(config)
+
+
+def _drop_batch_axis(config: ModelConfig) -> None:
+    """Turns batching off, and leaves the shapes that clients see as they are."""
+    config.max_batch_size = 0
+    config.ClearField("dynamic_batching")
+    for entry in (*config.input, *config.output):
+        entry.dims.insert(0, VARIABLE)
+        if entry.HasField("reshape"):
+            entry.reshape.shape.insert(0, VARIABLE)
 
 
 def _enforce_batching(

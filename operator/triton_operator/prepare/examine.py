@@ -1,27 +1,32 @@
 """From a model's files to a config under which it is served correctly, or to the reason why it cannot be."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 from triton_operator import modelconfig
 from triton_operator.api.spec import Check, Format, Spec
-from triton_operator.api.tensors import DataType
+from triton_operator.api.tensors import DataType, ModelTest
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
 from triton_operator.formats.base import FormatManager
 from triton_operator.formats.declared import declared_config
 from triton_operator.formats.registry import manager_for
+from triton_operator.inspection.binding import model_shape
 from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings
+from triton_operator.inspection.npz import AnyTest
 from triton_operator.limits import Limits
 from triton_operator.managers import fit
 from triton_operator.managers.storage_info import ModelStorageInfo
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.problems import invalid
 from triton_operator.modelconfig.proto import type_name
-from triton_operator.prepare.configure import configure, stated_batch_size
+from triton_operator.prepare.configure import Rows, configure, stated_batch_size
 from triton_operator.prepare.file_checks import check_alternatives, check_files
 from triton_operator.prepare.inspector import Inspector, example_from
+from triton_operator.prepare.interface import choose_rows, inherit_findings
+from triton_operator.repository.record import Revision
 from triton_operator.sandbox.runner import Sandbox
 
 _MAX_NOTES, _MAX_NOTE = 16, 500
@@ -37,6 +42,7 @@ class Examined:
     mixes_rows: bool
     """Batching is proven unsafe."""
     inspection_key: str | None
+    architecture: str | None = None
 
 
 def examine(
@@ -53,8 +59,14 @@ def examine(
     sandbox: Sandbox,
     limits: Limits,
     cancel: Cancellation,
+    tests: Sequence[AnyTest] = (),
+    published: Revision | None = None,
+    exchanges: Path | None = None,
 ) -> Examined:
-    """Checks and runs one version, and builds its config. `model_dir` may be live, so nothing is written in it."""
+    """Checks and runs one version, and builds its config. `model_dir` may be live, so nothing is written in it.
+
+    The requests for a trial are written to `exchanges`, if the model can be run.
+    """
     declared = declared_config(bundled_config, spec)
     if declared is None:
         note = (
@@ -78,7 +90,12 @@ def examine(
         findings, key = _inspect(inspector, manager, spec, declared, bundled=bundled_config is not None)
         notes = list(findings.notes)
 
-    text, config = configure(manager, name, spec, bundled_config, findings)
+    rows = Rows.UNBATCHED
+    if findings and bundled_config is None:
+        findings = inherit_findings(findings, published, spec)
+        rows, remarks = choose_rows(manager, name, spec, findings, published)
+        notes += remarks
+    text, config = configure(manager, name, spec, bundled_config, findings, rows)
     notes += manager.complete(config)
     effective = fit.completed(config, findings) if findings else config
     checked = bundled_config is None or Check.CONFIG not in spec.skip_checks
@@ -90,6 +107,7 @@ def examine(
         modelconfig.validate(config, text=bundled_config)
     if findings:
         notes += [
+            *([_cpu_note(config)] if findings.needs_cpu else ()),
             _batching_note(effective, findings),
             *(fit.check_tensors(effective, findings) if checked else ()),
         ]
@@ -98,13 +116,19 @@ def examine(
 
     replaced = {}
     if inspector and findings:
-        if spec.tests:
-            inspector.test(findings, modelconfig.render(effective), spec.tests)
-            notes.append(f"Passed {len(spec.tests)} of {len(spec.tests)} spec.tests before publishing.")
+        if tests:
+            inspector.test(
+                findings, modelconfig.render(effective), [_spelled_out(t, effective) for t in tests]
+            )
+            notes.append(f"Passed {len(tests)} of {len(tests)} spec.tests before publishing.")
+        if exchanges and checked:
+            given = [example_from(tensor) for tensor in spec.example_inputs] or _first_test(spec)
+            inspector.record(findings, modelconfig.render(effective), given, exchanges)
         if manager.needs_wrapping(model, findings):
             replaced[manager.main_file(declared)] = inspector.wrap(findings)
     bounded = tuple(note[:_MAX_NOTE] for note in notes[:_MAX_NOTES])
-    return Examined(text, bounded, replaced, bool(findings and findings.unsafe_to_batch), key)
+    architecture = findings.architecture if findings and bundled_config is None else None
+    return Examined(text, bounded, replaced, bool(findings and findings.unsafe_to_batch), key, architecture)
 
 
 @dataclass(frozen=True)
@@ -147,13 +171,15 @@ def _inspect(
     findings = manager.as_served(findings, declared)
     if Check.DETERMINISM not in spec.skip_checks:
         fit.check_determinism(findings, " If it is meant to be random, add Determinism to spec.skipChecks.")
+    if Check.FINITE not in spec.skip_checks:
+        fit.check_finite(findings, " If such answers are legitimate, add Finite to spec.skipChecks.")
     return findings, key
 
 
 def _hints(spec: Spec, declared: ModelConfig, bundled: bool) -> list[Example]:
     """The inputs that the config declares, else those of the first test."""
     if not (declared.input and all(type_name(entry.data_type) and entry.dims for entry in declared.input)):
-        return [example_from(tensor) for test in spec.tests[:1] for tensor in test.inputs]
+        return _first_test(spec)
     if any(
         size < VARIABLE or not size
         for entry in declared.input
@@ -162,9 +188,30 @@ def _hints(spec: Spec, declared: ModelConfig, bundled: bool) -> list[Example]:
         modelconfig.validate(declared)
     implied = (VARIABLE,) if not bundled and stated_batch_size(spec) is None else ()
     return [
-        Example(e.name, cast(DataType, type_name(e.data_type)), implied + fit.model_shape(e, declared))
+        Example(e.name, cast(DataType, type_name(e.data_type)), implied + model_shape(e, declared))
         for e in declared.input
     ]
+
+
+def _first_test(spec: Spec) -> list[Example]:
+    return [example_from(tensor) for tensor in next((test.inputs for test in spec.tests if test.inputs), [])]
+
+
+def _spelled_out(test: AnyTest, config: ModelConfig) -> ModelTest:
+    if isinstance(test, ModelTest):
+        return test
+    inputs, outputs = (
+        {e.name: type_name(e.data_type) for e in each} for each in (config.input, config.output)
+    )
+    return test.for_model(inputs, outputs)
+
+
+def _cpu_note(config: ModelConfig) -> str:
+    cause = "the file names the device cpu, so its requests would fail on a GPU"
+    fix = "To use a GPU, export it with torch.jit.script or as ONNX."
+    if config.instance_group and all(group.kind == group.KIND_CPU for group in config.instance_group):
+        return f"Pinned to the CPU, because {cause}. {fix}"
+    return f"The config lets Triton use a GPU, but {cause}. Set its instance_group's kind to KIND_CPU. {fix}"
 
 
 def _batching_note(config: ModelConfig, findings: Findings) -> str:

@@ -24,6 +24,9 @@ from triton_operator.repository.files import FILE_MODE
 from triton_operator.sandbox.runner import Sandbox
 from triton_operator.sandbox.tasks import Task
 
+# Raised whenever the probes look for something new, so that no earlier findings are used.
+_PROBES = 2
+
 
 def example_from(tensor: Tensor) -> Example:
     data = None if tensor.data is None else tuple(tensor.data)
@@ -90,6 +93,19 @@ class Inspector:
         with self.sandbox.slot(object(), self.cancel):
             self.sandbox.run(task, self.scratch, self.cancel)
 
+    def record(self, findings: Findings, config: str, examples: Sequence[Example], target: Path) -> None:
+        """Writes the requests that the trial repeats on Triton, with the model's answers here."""
+        task = Task(
+            action="record",
+            format=self.format,
+            model=self.model,
+            findings=findings,
+            config=config,
+            examples=tuple(examples),
+        )
+        with self.sandbox.slot(object(), self.cancel):
+            self.sandbox.run(task, self.scratch, self.cancel, keep=target)
+
     def _check_sizes(self, examples: Sequence[Example]) -> None:
         for example in examples:
             if abs(math.prod(example.shape)) > self.limits.max_tensor_elements:
@@ -142,4 +158,4 @@ def _adapter() -> TypeAdapter[Findings]:
 @cache
 def _runtime() -> list[object]:
     """Findings made with another runtime, or without the GPU, say little about this one."""
-    return [*releases(), any(Path("/dev").glob("nvidia*"))]
+    return [*releases(), _PROBES, any(Path("/dev").glob("nvidia*"))]

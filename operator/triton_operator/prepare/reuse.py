@@ -20,12 +20,12 @@ class LocalCopies:
             paths = self._doubtful if name in damaged else self._live
             paths.update((entry.digest, store.live / path) for path, entry in files.items())
 
-    def _path(self, digest: str) -> Path:
+    def path(self, digest: str) -> Path:
         return self._live.get(digest) or self._doubtful.get(digest) or self._store.originals / digest
 
     def candidates(self) -> list[LocalFile]:
         return [
-            LocalFile(self._path(entry.digest), entry)
+            LocalFile(self.path(entry.digest), entry)
             for origin in self._origins.values()
             for entry in origin.files.values()
             if entry.etag
@@ -40,7 +40,7 @@ class LocalCopies:
             (root / folder).mkdir(parents=True, exist_ok=True)
         for path, entry in origin.files.items():
             (root / path).parent.mkdir(parents=True, exist_ok=True)
-            (root / path).symlink_to(self._path(entry.digest))
+            (root / path).symlink_to(self.path(entry.digest))
         return SourceTree(root, origin.files, origin.folders, origin.single_object)
 
     def _complete(self, origin: Origin, cancel: Cancellation) -> bool:
@@ -48,5 +48,5 @@ class LocalCopies:
         if digests & self._doubtful.keys():
             return False
         return all(
-            self._path(each).is_file() and hash_file(self._path(each), cancel) == each for each in digests
+            self.path(each).is_file() and hash_file(self.path(each), cancel) == each for each in digests
         )

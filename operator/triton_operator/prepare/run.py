@@ -6,7 +6,7 @@ It takes and returns plain values, so that it runs in the operator's process or 
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from triton_operator.api.spec import Spec
@@ -19,7 +19,8 @@ from triton_operator.prepare.examine import Examined, examine
 from triton_operator.prepare.numbering import number_versions
 from triton_operator.prepare.reuse import LocalCopies
 from triton_operator.prepare.staging import CopyDiffers, Stager, stamped
-from triton_operator.repository import files
+from triton_operator.prepare.test_files import copy_test_files, pull_test_files
+from triton_operator.repository import files, stored_tests
 from triton_operator.repository.digest import FileEntry, hash_file
 from triton_operator.repository.record import Files, Origin, Revision, Version, content_digest
 from triton_operator.repository.store import ModelStore
@@ -42,6 +43,10 @@ class PrepareRequest:
     damaged: tuple[str, ...] = ()
     last: tuple[int, str] | None = None
     """The highest version so far and its digest, from the volume or, if that was wiped, from the status."""
+    test_files: dict[str, Listing] = field(default_factory=dict)
+    """The files of spec.tests that have a URI of their own."""
+    for_trial: bool = False
+    """A trial will follow, and needs the requests that the model was run on."""
 
     @property
     def store(self) -> ModelStore:
@@ -54,6 +59,8 @@ class Prepared:
     """The source's versions, under their final numbers."""
     staged: bool
     """False if these files are already published, and only the config may differ."""
+    generated: bool = False
+    """The source has no config of its own."""
 
 
 def prepare(
@@ -67,6 +74,9 @@ def prepare(
     view = store.staging / "view"
     store.discard(view)
     store.staging.mkdir(parents=True, exist_ok=True)
+    store.exchanges.unlink(missing_ok=True)
+    if access:
+        pull_test_files(store, request.spec, request.test_files, access, cancel)
     if not (source and access and listing):
         return _Preparation(request, None, sandbox, cancel, downloaded=False).run()
 
@@ -101,6 +111,7 @@ class _Preparation:
         self._store = request.store
         self._layout: Layout = arrange(tree, request.spec, request.limits)
         self._tree = tree or SourceTree(self._store.download, {})
+        copy_test_files(self._store, request.spec, tree, cancel)
         self._stager = Stager(self._store, self._tree, cancel, downloaded=downloaded)
 
     def run(self) -> Prepared:
@@ -175,6 +186,9 @@ class _Preparation:
             sandbox=self._sandbox,
             limits=request.limits,
             cancel=self._cancel,
+            tests=stored_tests.with_files(self._store, spec.tests),
+            published=request.published,
+            exchanges=self._store.exchanges if request.for_trial and older is None else None,
         )
 
     def _with_wrappers(self, draft: Revision, number: int, examined: Examined) -> Revision:
@@ -217,5 +231,6 @@ class _Preparation:
             members=tuple(sorted(members(lenient_parse(examined.config)))),
             notes=examined.notes,
             inspection_key=examined.inspection_key,
+            architecture=examined.architecture,
         )
-        return Prepared(revision, staged)
+        return Prepared(revision, staged, generated=self._layout.config is None)

@@ -1,17 +1,23 @@
 """Carries out every decision but Update, which has update.py."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from triton_operator.api.resource import TritonModel
 from triton_operator.errors import ModelError, Reason, StallingError
 from triton_operator.reconcile import refusals, replicas
+from triton_operator.reconcile.entries import entry_for
 from triton_operator.reconcile.environment import Environment
 from triton_operator.reconcile.observe import Observation
 from triton_operator.reconcile.outcome import ROLLED_BACK, Activity, Outcome
+from triton_operator.reconcile.ownership import owns
 from triton_operator.reconcile.plan import Repair
 from triton_operator.reconcile.retries import POLICIES, Source
-from triton_operator.repository.record import Record
+from triton_operator.repository import stored_tests
+from triton_operator.repository.record import Record, Revision
+from triton_operator.rollout.ensembles import members_below
+from triton_operator.rollout.leftovers import end_trials
 from triton_operator.rollout.publisher import WithdrawalDelayed
 from triton_operator.serving.loading import NotNoticed
 
@@ -21,7 +27,7 @@ def outcome_of(resource: TritonModel, seen: Observation) -> Outcome:
     revisions = seen.record.revisions if seen.record else []
     members = [name for revision in revisions for name in revision.members]
     return Outcome(
-        source_seen=seen.source is not None and resource.spec.source is not None,
+        source_seen=bool(seen.listing or seen.source_error),
         source_error=seen.source_error,
         safe_to_load=not seen.drift,
         depends_on=frozenset(
@@ -45,6 +51,7 @@ def tidy_up(resource: TritonModel, env: Environment, seen: Observation) -> Outco
     if not seen.source_error:
         env.runtime.debounce.forget(env.store.name)
         discard_staging(env)
+        env.store.attempts.unlink(missing_ok=True)
     return replace(outcome_of(resource, seen), up_to_date=True)
 
 
@@ -90,12 +97,20 @@ def resume(resource: TritonModel, env: Environment, seen: Observation, record: R
     except NotNoticed:  # no verdict on the model, and nothing was withdrawn
         raise
     except WithdrawalDelayed as delayed:
-        refusals.remember(resource, env, seen.fingerprint, delayed.verdict, target.members)
+        refusals.remember(
+            resource,
+            env,
+            seen.all_fingerprints,
+            delayed.verdict,
+            entry_for(resource, seen, target),
+            target.members,
+        )
         raise
     except StallingError as error:
         _announce_withdrawal(env, record, error.message)
-        give_up(resource, env, seen, error, target.members)
+        give_up(resource, env, seen, error, target)
         raise
+    env.store.attempts.unlink(missing_ok=True)
     if any(stage.swaps for stage in stages):
         env.control_plane.event("RolledOut", f"Version {target.number} is published.")
 
@@ -107,17 +122,29 @@ def withdraw(env: Environment, record: Record) -> None:
         _announce_withdrawal(env, record, record.failure.message)
 
 
+def wrap_up(resource: TritonModel, env: Environment) -> None:
+    """Ends trials that nothing waits for, and leaves an ensemble's tests where its members' trials find them."""
+    with suppress(OSError, StallingError):  # whatever is wrong with the volume is in the outcome already
+        if not env.store.prepared.exists():
+            end_trials(env.store, env.runtime.fleet)
+        if env.runtime.volume.members_of(env.store.name) and owns(resource, env.store.read()):
+            stored_tests.save(env.store, resource.spec.tests_in_force)
+
+
 def give_up(
     resource: TritonModel,
     env: Environment,
     seen: Observation,
     error: StallingError,
-    members: tuple[str, ...] = (),
+    refused: Revision | None = None,
 ) -> None:
     """Clears away a refused update and remembers the refusal, as far as retries.py says to."""
     if not POLICIES[error.reason].keeps_download:
         discard_staging(env)
-    refusals.remember(resource, env, seen.fingerprint, error, members)
+    members = members_below(env.runtime.volume, refused.members if refused else ())
+    refusals.remember(
+        resource, env, seen.all_fingerprints, error, entry_for(resource, seen, refused), members
+    )
 
 
 def discard_staging(env: Environment) -> None:

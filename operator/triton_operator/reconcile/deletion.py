@@ -13,6 +13,7 @@ from triton_operator.repository.journal import WHOLE
 from triton_operator.repository.record import CONFIG, Record
 from triton_operator.repository.store import ModelStore
 from triton_operator.rollout.ensembles import protect_ensembles
+from triton_operator.rollout.leftovers import end_trials, unload_eventually
 from triton_operator.rollout.removal import safe_removal
 
 
@@ -44,7 +45,9 @@ def _left_traces(resource: TritonModel, store: ModelStore, control_plane: Contro
         if _retains(resource):
             return False
         raise
-    return not ownership.rival(resource, record, control_plane) and bool(record or store.staging.exists())
+    return not ownership.rival(resource, record, control_plane) and bool(
+        record or store.staging.exists() or store.tests.exists()
+    )
 
 
 def _let_go(resource: TritonModel, env: Environment) -> None:
@@ -54,6 +57,9 @@ def _let_go(resource: TritonModel, env: Environment) -> None:
         return
     runtime.executor.release(store)
     runtime.debounce.forget(store.name)
+    if not (record and record.rollout):
+        store.discard(store.staging)  # first, since on a full volume this may be what makes room
+    end_trials(store, runtime.fleet)
     if record and ownership.owns(resource, record):
         if record.rollout and (_retains(resource) or record.current):
             record = env.publisher.withdraw(record)
@@ -64,8 +70,9 @@ def _let_go(resource: TritonModel, env: Environment) -> None:
         else:
             protect_ensembles(runtime.volume, control_plane.still_claims, store.name, None)
             _remove(record, store, runtime)
+            unload_eventually(store, runtime.fleet, store.name)
     store.discard(store.staging)
-    if record and (record.owner == resource.metadata.owner or not record.revisions):
+    if not record or record.owner == resource.metadata.owner or not record.revisions:
         store.forget()
 
 

@@ -10,6 +10,7 @@ from triton_operator.limits import Limits
 from triton_operator.prepare.executor import Executor
 from triton_operator.reconcile.debounce import Debounce
 from triton_operator.reconcile.outcome import Outcome
+from triton_operator.repository import stored_tests
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.volume import Volume
 from triton_operator.rollout.publisher import Publisher
@@ -67,6 +68,7 @@ class Environment:
         cls, resource: TritonModel, runtime: Runtime, control_plane: ControlPlane, cancel: Cancellation
     ) -> Self:
         volume, log = runtime.volume, StepLog(resource.metadata.owner)
-        store, tests = volume.store(resource.model_name), tuple(resource.spec.tests)
+        store = volume.store(resource.model_name)
+        tests = stored_tests.with_files(store, resource.spec.tests_in_force)
         publisher = Publisher(store, volume, runtime.fleet, tests, control_plane.still_claims, cancel, log)
         return cls(runtime, control_plane, cancel, store, publisher, log)

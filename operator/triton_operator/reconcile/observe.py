@@ -4,13 +4,14 @@ from dataclasses import dataclass, field, replace
 
 from triton_operator.api.resource import TritonModel
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import ModelError
+from triton_operator.errors import ModelError, invalid_artifact
 from triton_operator.formats.registry import manager_for
 from triton_operator.limits import Limits
 from triton_operator.managers.storage_info import ModelStorageInfo
 from triton_operator.reconcile import ownership, refusals
 from triton_operator.reconcile.environment import ControlPlane, Environment
-from triton_operator.repository import journal
+from triton_operator.repository import history, journal, stored_tests
+from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import Failure, Record, Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.survey import Drift, compare
@@ -26,6 +27,8 @@ class SourceView:
     access: Access | None = None
     listing: Listing | None = None
     error: ModelError | None = None
+    test_files: dict[str, Listing] = field(default_factory=dict)
+    """The files of spec.tests that have a URI of their own."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,12 @@ class Observation:
     members_error: ModelError | None = None
     """Why the published ensemble cannot be served."""
 
+    lost_test_files: bool = False
+
+    restorable: tuple[int, ...] = ()
+    """The numbers in the history that spec.rollbackTo may name."""
     source: SourceView | None = None
-    """None until it has been listed."""
+    """None until it has been listed. During a rollback it is empty."""
     refusal: Failure | None = None
     """The last refusal, even if it no longer stands."""
     refusal_stands: bool = False
@@ -66,6 +73,19 @@ class Observation:
     @property
     def fingerprint(self) -> str | None:
         return self.listing.fingerprint if self.listing else None
+
+    @property
+    def tests_fingerprint(self) -> str | None:
+        listings = self.source.test_files if self.source else {}
+        return hash_value({uri: each.fingerprint for uri, each in listings.items()}) if listings else None
+
+    @property
+    def all_fingerprints(self) -> str | None:
+        return (
+            hash_value([self.fingerprint, self.tests_fingerprint])
+            if self.tests_fingerprint
+            else self.fingerprint
+        )
 
     @property
     def source_error(self) -> ModelError | None:
@@ -96,7 +116,11 @@ def observe(resource: TritonModel, env: Environment, earlier: Observation | None
     return replace(
         seen,
         refusal=stored.failure if stored else None,
-        refusal_stands=stored is not None and refusals.still_stands(resource, env, seen.fingerprint, stored),
+        refusal_stands=stored is not None
+        and refusals.still_stands(resource, env, seen.all_fingerprints, stored),
+        restorable=tuple(entry.number for entry in history.restorable_entries(seen.record))
+        if seen.record
+        else (),
         listing_unchanged_since=debounce.unchanged_since(env.store.name, seen.fingerprint),
         quiet_seconds=debounce.quiet_seconds,
     )
@@ -119,15 +143,24 @@ def read_source(
     cancel: Cancellation,
 ) -> SourceView:
     """Resolves the credentials and lists the source, or raises."""
-    source = resource.spec.source
-    if source is None:
-        return SourceView()
-    secret = control_plane.secret(source.secret_ref.name) if source.secret_ref else None
-    access = resolve_access(source, secret, policy)
-    return SourceView(access, list_source(source, access, limits, cancel))
+    spec, source = resource.spec, resource.spec.source
+    secret = control_plane.secret(source.secret_ref.name) if source and source.secret_ref else None
+    access = resolve_access(source, secret, policy) if source else None
+    listing = list_source(source, access, limits, cancel) if source and access else None
+    test_files = {}
+    for uri in {test.file for test in spec.tests if test.file and test.has_uri}:
+        access = resolve_access(
+            spec.source_of(uri), secret, policy
+        )  # which also checks that the bucket is allowed
+        test_files[uri] = list_source(spec.source_of(uri), access, limits, cancel)
+        if not test_files[uri].single_object:
+            raise invalid_artifact(f"The test file {uri} is a prefix. Name one .npz.")
+    return SourceView(access, listing, test_files=test_files)
 
 
 def _observe_source(resource: TritonModel, env: Environment) -> SourceView:
+    if resource.spec.rollback_to:
+        return SourceView()
     try:
         return read_source(resource, env.runtime.policy, env.runtime.limits, env.control_plane, env.cancel)
     except ModelError as error:
@@ -136,7 +169,10 @@ def _observe_source(resource: TritonModel, env: Environment) -> SourceView:
 
 def _observe_volume(resource: TritonModel, env: Environment, record: Record) -> Observation:
     if record.rollout:
-        return Observation(record=record, lost_in_rollout=journal.lost_files(env.store, record.rollout))
+        lost = journal.lost_files(env.store, record.rollout)
+        if stored_tests.lacks_files(env.store, resource.spec.tests_in_force):
+            lost += ("the file of a test",)
+        return Observation(record=record, lost_in_rollout=lost)
     assert record.current
     rehash = resource.reconcile_requested
     current, drift = compare(env.store.live, record.current, rehash=rehash, cancel=env.cancel)
@@ -147,6 +183,7 @@ def _observe_volume(resource: TritonModel, env: Environment, record: Record) -> 
         deployed=is_deployed(env.store, current),
         drift=drift,
         members_error=_members_error(env, current),
+        lost_test_files=stored_tests.lacks_files(env.store, resource.spec.tests_in_force),
     )
 
 

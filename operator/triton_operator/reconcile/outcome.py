@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from triton_operator.errors import ModelError
-from triton_operator.repository.record import Revision
+from triton_operator.repository.record import Record, Revision
 from triton_operator.serving.fleet import ReplicaCount
 
 ROLLED_BACK = "RolledBack"
@@ -20,6 +20,9 @@ class Activity:
 @dataclass(frozen=True)
 class Outcome:
     published: Revision | None = None
+    record: Record | None = None
+    """For the history."""
+    url: str | None = None
     deployed: bool = False
     up_to_date: bool = False
     """What is published is what the spec asks for, as far as the source could be seen."""

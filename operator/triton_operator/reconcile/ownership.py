@@ -1,15 +1,15 @@
 """Who may change a model's directory."""
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from triton_operator.api.resource import ADOPT, TritonModel
-from triton_operator.api.spec import check_model_name
 from triton_operator.errors import Reason, StallingError
-from triton_operator.modelconfig import lenient_parse
-from triton_operator.reconcile.environment import ControlPlane, Environment
+from triton_operator.inspection.findings import GATHERED_ROWS
+from triton_operator.modelconfig import ModelConfig, lenient_parse
+from triton_operator.reconcile.environment import ControlPlane
 from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Record, Revision
 from triton_operator.repository.store import ModelStore
+from triton_operator.rollout.warmup import without_warmup
 
 
 def owns(resource: TritonModel, record: Record | None) -> bool:
@@ -34,14 +34,6 @@ def name_conflict(resource: TritonModel, other: str) -> StallingError:
     )
 
 
-def claim(resource: TritonModel, env: Environment) -> AbstractContextManager[None]:
-    """Gives the lock on the model's name. A rival may hold it for a long download, so one is refused first."""
-    check_model_name(resource.model_name)
-    if other := rival(resource, env.store.read(), env.control_plane):
-        raise name_conflict(resource, other)
-    return env.runtime.volume.exclusive(resource.model_name, env.cancel)
-
-
 def unowned(store: ModelStore) -> StallingError:
     if store.live.is_symlink() or not store.live.is_dir():
         return StallingError(
@@ -55,12 +47,24 @@ def unowned(store: ModelStore) -> StallingError:
     )
 
 
-def recognise(found: Revision, wanted: Revision, store: ModelStore) -> Revision:
+def recognise(found: Revision, wanted: Revision, store: ModelStore, *, generated: bool) -> Revision:
     """Claims a directory that holds just what would be published: its record was lost, or it was retained."""
-    config = lenient_parse(wanted.config)
-    same_config = found.config == wanted.config or (
-        config.ByteSize() and config == lenient_parse(found.config)
+    theirs, ours = (
+        _essentials(each.config) if generated else lenient_parse(each.config) for each in (found, wanted)
     )
+    same_config = found.config == wanted.config or (ours.ByteSize() and ours == theirs)
     if found.lacks(wanted) or not same_config or found.number != wanted.number:
         raise unowned(store)
     return replace(found, foreign=tuple(set(found.foreign) - {CONFIG, BYTECODE_CACHE, *wanted.entries()}))
+
+
+def _essentials(generated: str) -> ModelConfig:
+    """Leaves out of a generated config what a trial adds, and what format 1's release generated otherwise."""
+    config = ModelConfig()
+    config.CopyFrom(lenient_parse(without_warmup(generated)))
+    config.max_batch_size = min(config.max_batch_size, GATHERED_ROWS)
+    if list(config.dynamic_batching.preferred_batch_size) == [GATHERED_ROWS]:
+        config.dynamic_batching.ClearField("preferred_batch_size")
+    for group in config.instance_group:
+        group.kind = group.KIND_AUTO if group.kind == group.KIND_CPU else group.kind
+    return config

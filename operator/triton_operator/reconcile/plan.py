@@ -63,7 +63,7 @@ class Repair:
 
 @dataclass(frozen=True)
 class Update:
-    """Prepare what the spec asks for, and roll it out."""
+    """Prepare what the spec asks for, try it out, and roll it out."""
 
     why: str
 
@@ -84,6 +84,8 @@ def plan(resource: TritonModel, seen: Observation, now: float) -> Decision:
     if why is None:
         error = _source_error_that_counts(resource, seen) or seen.members_error
         return _stop(error) if error else UpToDate("the volume holds what the spec asks for")
+    if resource.spec.rollback_to not in (None, *seen.restorable):
+        return _stop(_not_restorable(resource, seen))
     if seen.source_error:
         return _stop(seen.source_error)
     if seconds := _upload_wait(resource, seen, now):
@@ -96,6 +98,15 @@ def plan(resource: TritonModel, seen: Observation, now: float) -> Decision:
 
 def _stop(error: ModelError) -> Wait | Refuse:
     return Refuse(error.reason, error) if isinstance(error, StallingError) else Wait(error.reason, error)
+
+
+def _not_restorable(resource: TritonModel, seen: Observation) -> StallingError:
+    choices = ", ".join(map(str, seen.restorable)) or "none"
+    return StallingError(
+        Reason.REVISION_NOT_FOUND,
+        f"spec.rollbackTo names revision {resource.spec.rollback_to}, which is unknown, was refused or is no longer "
+        f"kept. The revisions that can be restored are: {choices}.",
+    )
 
 
 def _finish_or_undo(
@@ -128,12 +139,16 @@ def _why_outdated(resource: TritonModel, seen: Observation) -> str | None:
         return "the source changed"
     if seen.drift:
         return seen.drift.describe()
+    # After a refusal, the copies on the volume may be the refused change's.
+    if seen.lost_test_files or (seen.refusal and any(test.file for test in resource.spec.tests_in_force)):
+        return "the files of its tests must be read again"
     return None if seen.deployed else "the published version is incomplete"
 
 
 def _source_changed(seen: Observation, revision: Revision) -> bool:
     """Compares the listing with a revision's. A source that cannot be seen counts as unchanged."""
-    return seen.fingerprint not in (None, revision.origin)
+    tests_changed = seen.tests_fingerprint not in (None, revision.tests_origin)
+    return tests_changed or seen.fingerprint not in (None, revision.origin)
 
 
 def _upload_wait(resource: TritonModel, seen: Observation, now: float) -> float:

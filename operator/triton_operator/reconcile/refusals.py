@@ -6,9 +6,10 @@ from triton_operator.api.resource import TritonModel
 from triton_operator.errors import Reason, StallingError
 from triton_operator.reconcile.environment import Environment
 from triton_operator.reconcile.retries import POLICIES
+from triton_operator.repository import history, stored_tests
 from triton_operator.repository.digest import hash_value
-from triton_operator.repository.record import Failure, Record, spec_digest
-from triton_operator.rollout.ensembles import members_identity
+from triton_operator.repository.record import Entry, Failure, Record, spec_digest
+from triton_operator.rollout.ensembles import ensembles_above, members_identity
 
 
 def remember(
@@ -16,6 +17,7 @@ def remember(
     env: Environment,
     fingerprint: str | None,
     error: StallingError,
+    entry: Entry,
     members: tuple[str, ...] = (),
 ) -> None:
     """Records a refusal of the source with this fingerprint, if its reason is one that is remembered."""
@@ -25,7 +27,15 @@ def remember(
     if POLICIES[error.reason].remembered or pinned:
         record = env.store.read() or Record(resource.metadata.owner)
         key = _key(resource, env, fingerprint, record, error.reason, members)
+        if (
+            not record.revisions and record.owner != resource.metadata.owner
+        ):  # another's history is not inherited
+            record = Record(resource.metadata.owner)
+        if record.owner == resource.metadata.owner:
+            refused = replace(entry, result="Refused", reason=error.reason, version=None, content=None)
+            record = history.with_entry(record, refused)
         env.store.write(replace(record, failure=Failure(key, error.reason, error.message, members)))
+        env.store.attempts.unlink(missing_ok=True)
 
 
 def still_stands(resource: TritonModel, env: Environment, fingerprint: str | None, record: Record) -> bool:
@@ -58,6 +68,17 @@ def _key(
             asdict(runtime.limits),
             runtime.setup,
             members_identity(runtime.volume, members),
+            *(_ensembles(env) if reason is Reason.TRIAL_FAILED else ()),
             present and (reason is not Reason.NAME_CONFLICT or env.store.live.lstat().st_ctime_ns),
         ]
     )
+
+
+def _ensembles(env: Environment) -> list[object]:
+    """Identifies all that the ensembles above the model brought to its trial: themselves, their members and tests."""
+    volume, found = env.runtime.volume, list[object]()
+    for name in ensembles_above(volume, env.store.name):
+        record = volume.store(name).read()
+        parts = (name, *(record.current.members if record and record.current else ()))
+        found.append([members_identity(volume, parts), stored_tests.identity(volume.store(name))])
+    return found

@@ -32,15 +32,20 @@ def none_loaded(env: Environment) -> ReplicaCount | None:
 
 def check_served(resource: TritonModel, env: Environment, outcome: Outcome, *, load: bool) -> Outcome:
     """Adds to an outcome what is on the volume now and how many replicas serve it, loading it first if allowed."""
-    record = _own_record(resource, env)
-    if not record or not record.revisions[0].versions:
+    record, fleet = env.store.read(), env.runtime.fleet
+    record = record if record and record.owner == resource.metadata.owner else None
+    service = fleet and fleet.service_url
+    outcome = replace(
+        outcome, record=record, url=f"{service}/v2/models/{env.store.name}/infer" if service else None
+    )
+    if not (record and record.revisions and record.revisions[0].versions):
         return replace(outcome, replicas=none_loaded(env))
     revision = record.revisions[0]
     deployed = is_deployed(env.store, revision)
     if record.rollout and not deployed:  # the change has taken its place
         revision = record.rollout.target
         deployed = is_deployed(env.store, revision)
-    fleet, safe = env.runtime.fleet, load and deployed and not record.rollout
+    safe = load and deployed and not record.rollout
     count = _converge(resource, env, fleet, revision, env.cancel, load=safe) if fleet else None
     return replace(outcome, published=revision, deployed=deployed, replicas=count)
 
@@ -75,12 +80,14 @@ def kept_loaded(
         return
     over = Cancellation()
     thread = threading.Thread(target=_keep_loaded, args=(resource, env, fleet, status, over), daemon=True)
-    thread.start()
+    with suppress(RuntimeError):  # at the pod's PID limit, the replicas wait for the end of the pass
+        thread.start()
     try:
         yield
     finally:
         over.cancel()
-        thread.join()
+        if thread.ident:
+            thread.join()
 
 
 def _keep_loaded(

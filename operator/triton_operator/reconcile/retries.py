@@ -51,6 +51,8 @@ POLICIES = {
     Reason.INVALID_CONFIG: Policy(Retry.SOON, remembered=True),
     Reason.INSPECTION_FAILED: Policy(Retry.SOON, remembered=True),
     Reason.TEST_FAILED: Policy(Retry.SOON, remembered=True),
+    Reason.TRIAL_FAILED: Policy(Retry.SOON, remembered=True),
+    Reason.REVISION_NOT_FOUND: Policy(Retry.AT_INTERVAL),
     Reason.BREAKING_CHANGE: Policy(Retry.SOON, remembered=True),
     Reason.NAME_CONFLICT: Policy(Retry.SOON, remembered=True),
     Reason.LOAD_FAILED: Policy(Retry.SOON, remembered=True),

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 
 from triton_operator.api.resource import TritonModel
+from triton_operator.api.spec import check_model_name
 from triton_operator.errors import ModelError
 from triton_operator.reconcile import actions, ownership, replicas
 from triton_operator.reconcile.environment import Environment
@@ -26,18 +27,28 @@ from triton_operator.reconcile.plan import (
     plan,
 )
 from triton_operator.reconcile.update import update
+from triton_operator.rollout.ensembles import ensembles_above
 
 
 def run_pass(resource: TritonModel, env: Environment) -> Outcome:
     """Runs a pass under the model's lock. Failures of the model are in the outcome; others are raised."""
     try:
-        with ownership.claim(resource, env):
+        check_model_name(resource.model_name)
+        # A rival may hold the lock for a long download, so this is decided without it.
+        if rival := ownership.rival(resource, env.store.read(), env.control_plane):
+            decision = _plan(resource, env, Observation(rival=rival), time.monotonic())
+            assert isinstance(decision, Refuse)
+            raise decision.error
+        with env.runtime.volume.exclusive(resource.model_name, env.cancel):
             outcome = reconcile(resource, env)
             env.cancel.check()
+            actions.wrap_up(resource, env)
             outcome = replicas.check_served(resource, env, outcome, load=outcome.safe_to_load)
     except (ModelError, OSError) as error:
         outcome = replace(actions.failed(resource, env, None, error), replicas=replicas.none_loaded(env))
-    return replace(outcome, finished=True)
+    # A change to an ensemble can lift what it held up or refused.
+    above = ensembles_above(env.runtime.volume, resource.model_name) if outcome.error else []
+    return replace(outcome, finished=True, depends_on=outcome.depends_on | set(above))
 
 
 def reconcile(resource: TritonModel, env: Environment) -> Outcome:
@@ -72,12 +83,17 @@ def _observe_and_plan(
     started = time.monotonic()
     with replicas.kept_loaded(resource, env, earlier):  # a listing can be slow
         seen = observe(resource, env, earlier)
+    return seen, _plan(resource, env, seen, started)
+
+
+def _plan(resource: TritonModel, env: Environment, seen: Observation, started: float) -> Decision:
+    """Decides, and logs the observation that began at `started` and the decision."""
     observed = time.monotonic()
     decision = plan(resource, seen, observed)
     name, idle = type(decision).__name__, _is_old_news(resource, decision)
     env.log.write("observe", _describe(seen), observed - started, idle=idle)
     env.log.write("plan", f"{name}: {decision.why}", time.monotonic() - observed, idle=idle, decision=name)
-    return seen, decision
+    return decision
 
 
 def _is_old_news(resource: TritonModel, decision: Decision) -> bool:
@@ -89,6 +105,8 @@ def _is_old_news(resource: TritonModel, decision: Decision) -> bool:
 
 
 def _describe(seen: Observation) -> str:
+    if seen.rival:
+        return f"the name belongs to {seen.rival}"
     current = seen.record.current if seen.record else None
     volume = f"version {current.number} is published" if current else "nothing is published"
     if seen.listing:

@@ -4,11 +4,21 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from triton_operator.api.resource import TritonModel
-from triton_operator.api.status import Condition, Progress, Servers, SignatureStatus, Status, TensorStatus
+from triton_operator.api.status import (
+    Condition,
+    HistoryEntry,
+    HistorySource,
+    Progress,
+    Servers,
+    SignatureStatus,
+    Status,
+    TensorStatus,
+)
 from triton_operator.errors import ModelError, StallingError
 from triton_operator.modelconfig import TensorSignature, lenient_parse, signature_of
 from triton_operator.reconcile.outcome import Outcome
-from triton_operator.repository.record import Revision
+from triton_operator.repository import history
+from triton_operator.repository.record import Record, Revision
 
 DIGEST_PREFIX = "sha256:"
 _MAX_MESSAGE = 4000
@@ -26,8 +36,12 @@ def _because(holds: bool, error: ModelError) -> _Verdict:
 
 def summarise(resource: TritonModel, outcome: Outcome) -> Status:
     previous, replicas, activity = resource.status, outcome.replicas, outcome.activity
-    conditions = [_condition(resource, kind, verdict) for kind, verdict in _verdicts(outcome).items()]
-    if not outcome.source_seen and resource.spec.source and (source := previous.condition("SourceAvailable")):
+    conditions = [
+        _condition(resource, kind, verdict)
+        for kind, verdict in _verdicts(outcome, resource.spec.rollback_to).items()
+    ]
+    reads_source = resource.spec.source and not resource.spec.rollback_to
+    if not outcome.source_seen and reads_source and (source := previous.condition("SourceAvailable")):
         conditions.append(source)
     progress = activity.progress if activity else None
     return Status(
@@ -39,6 +53,8 @@ def summarise(resource: TritonModel, outcome: Outcome) -> Status:
         last_handled_reconcile_at=(outcome.finished and resource.metadata.requested_at)
         or previous.last_handled_reconcile_at,
         conditions=conditions,
+        url=outcome.url if outcome.published else None,
+        history=_history(outcome.record, previous),
         # With nothing on the volume, the last version and digest keep the numbering.
         **(
             _content(outcome.published)
@@ -84,7 +100,7 @@ def blocked(resource: TritonModel, error: ModelError) -> Status:
     )
 
 
-def _verdicts(outcome: Outcome) -> dict[str, _Verdict]:
+def _verdicts(outcome: Outcome, rollback_to: int | None) -> dict[str, _Verdict]:
     replicas, problem, activity = outcome.replicas, outcome.problem, outcome.activity
     version = f"Version {outcome.published.number}" if outcome.published else "The model"
     loaded = replicas is None or 0 < replicas.total == replicas.loaded
@@ -92,8 +108,9 @@ def _verdicts(outcome: Outcome) -> dict[str, _Verdict]:
 
     verdicts = {}
     if ready:
+        pinned = f" It is revision {rollback_to}, until spec.rollbackTo is removed." if rollback_to else ""
         verdicts["Ready"] = _Verdict(
-            True, "Succeeded", f"{version} is {'served' if replicas else 'deployed'}."
+            True, "Succeeded", f"{version} is {'served' if replicas else 'deployed'}.{pinned}"
         )
     elif activity:
         verdicts["Ready"] = _Verdict(False, activity.reason, activity.message)
@@ -140,6 +157,25 @@ def _condition(resource: TritonModel, kind: str, verdict: _Verdict) -> Condition
     )
 
 
+def _history(record: Record | None, previous: Status) -> list[HistoryEntry] | None:
+    if not (record and record.history):  # with nothing on the volume, the last entries keep the numbering
+        return [entry.model_copy(update={"restorable": False}) for entry in previous.history or ()] or None
+    restorable = history.restorable_entries(record)
+    return [
+        HistoryEntry(
+            revision=entry.number,
+            version=entry.version,
+            digest=entry.digest and DIGEST_PREFIX + entry.digest,
+            source=HistorySource(uri=entry.uri, revision=entry.source_revision) if entry.uri else None,
+            time=entry.time,
+            result=entry.result,
+            reason=entry.reason,
+            restorable=entry in restorable,
+        )
+        for entry in reversed(record.history)
+    ]
+
+
 def _content(revision: Revision) -> dict[str, Any]:
     def tensors(signatures: tuple[TensorSignature, ...]) -> list[TensorStatus]:
         return [
@@ -160,5 +196,5 @@ def _content(revision: Revision) -> dict[str, Any]:
             outputs=tensors(signature.outputs),
             max_batch_size=signature.max_batch_size,
         ),
-        "notes": list(revision.notes) or None,
+        "notes": [*revision.notes, *filter(None, [revision.trial])] or None,
     }

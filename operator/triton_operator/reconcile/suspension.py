@@ -2,7 +2,8 @@
 
 from triton_operator.api.resource import TritonModel
 from triton_operator.reconcile.environment import Environment
-from triton_operator.reconcile.ownership import owns
+from triton_operator.reconcile.ownership import owns, rival
+from triton_operator.rollout.leftovers import end_trials
 
 
 def withdraw_unverified(resource: TritonModel, env: Environment) -> None:
@@ -16,5 +17,8 @@ def withdraw_unverified(resource: TritonModel, env: Environment) -> None:
             record = store.read()
             if record and record.current and record.rollout and owns(resource, record):
                 env.publisher.withdraw(record)
+            if not rival(resource, record, env.control_plane):
+                store.prepared.unlink(missing_ok=True)
+                end_trials(store, env.runtime.fleet)
     except OSError as error:
         raise volume.explain(error) from None

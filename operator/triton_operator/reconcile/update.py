@@ -1,50 +1,67 @@
-"""Carries out an Update: prepares the new revision, checks that it may replace the old, and rolls it out."""
+"""Carries out an Update: prepares the new revision, proves that it may replace the old, and rolls it out."""
 
 from dataclasses import replace
 
 from triton_operator.api.resource import TritonModel
-from triton_operator.errors import ModelError, StallingError
-from triton_operator.prepare.run import PrepareRequest
+from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.prepare import waiting
+from triton_operator.prepare.restore import restore
+from triton_operator.prepare.run import Prepared, PrepareRequest
 from triton_operator.reconcile import actions, ownership, replicas
+from triton_operator.reconcile.entries import entry_for, entry_named
 from triton_operator.reconcile.environment import Environment
 from triton_operator.reconcile.observe import Observation
 from triton_operator.reconcile.outcome import Activity, Outcome
+from triton_operator.reconcile.proving import Prover
 from triton_operator.reconcile.status import DIGEST_PREFIX
+from triton_operator.repository import history
 from triton_operator.repository.record import Record, Revision, spec_digest
 from triton_operator.repository.survey import survey
 from triton_operator.rollout.compatibility import refuse_breaking_change
-from triton_operator.rollout.ensembles import check_members, protect_ensembles
-from triton_operator.rollout.order import plan_change
+from triton_operator.rollout.ensembles import check_members, members_below
+from triton_operator.rollout.order import Change
+from triton_operator.rollout.trial_plan import why_no_trials
 
 
 def update(resource: TritonModel, env: Environment, seen: Observation) -> Outcome:
+    new = None
     try:
-        with env.log.timed("prepare", "pull and check the model"):
-            record, new = _prepare(resource, env, seen)
+        with env.log.timed(
+            "prepare", "restore the revision" if resource.spec.rollback_to else "pull and check the model"
+        ):
+            request = _request(resource, env, seen)
+            record, prepared = _prepare(resource, env, seen, request)
+            new = prepared.revision
             refuse_breaking_change(record, new, resource.spec)
     except StallingError as error:
-        actions.give_up(resource, env, seen, error)
+        actions.give_up(resource, env, seen, error, new)
         raise
 
     try:
-        _roll_out(resource, env, seen, record, new)
+        check_members(env.runtime.volume, new)
+        change = _prove(resource, env, seen, record, request, prepared)
+        env.cancel.check()
+        entry = entry_for(resource, seen, change.target)
+        # Once it is in the journal, a new rollout goes on exactly as an interrupted one does.
+        actions.resume(
+            resource, env, seen, env.publisher.begin(record, change, entry, resource.spec.retain_versions)
+        )
         outcome = replace(actions.outcome_of(resource, seen), up_to_date=True, safe_to_load=True)
     except (ModelError, OSError) as error:
         outcome = actions.failed(resource, env, seen, error)
-    related = {*new.members, *env.runtime.volume.ensembles_using(env.store.name)}
-    return replace(outcome, depends_on=outcome.depends_on | related)
+    return replace(
+        outcome, depends_on=outcome.depends_on | set(members_below(env.runtime.volume, new.members))
+    )
 
 
-def _prepare(resource: TritonModel, env: Environment, seen: Observation) -> tuple[Record, Revision]:
-    """Stages the source. Returns the record to roll out from, and the new revision."""
+def _request(resource: TritonModel, env: Environment, seen: Observation) -> PrepareRequest:
     store, runtime = env.store, env.runtime
-    unrecorded = None
+    published = seen.current
     if not seen.record and store.exists():
         if store.live.is_symlink() or not store.live.is_dir():
             raise ownership.unowned(store)
-        unrecorded = survey(store.live, env.cancel)
-    published = seen.current or unrecorded
-    request = PrepareRequest(
+        published = survey(store.live, env.cancel)
+    return PrepareRequest(
         runtime.volume.root,
         runtime.volume.subpath,
         store.name,
@@ -53,35 +70,70 @@ def _prepare(resource: TritonModel, env: Environment, seen: Observation) -> tupl
         seen.listing,
         published,
         tuple(sorted(seen.drift.damaged)),
-        _last_version(resource, published),
+        _last_version(resource, published, seen.record),
+        seen.source.test_files if seen.source else {},
+        for_trial=not why_no_trials(resource.spec, runtime.fleet),
     )
+
+
+def _prepare(
+    resource: TritonModel, env: Environment, seen: Observation, request: PrepareRequest
+) -> tuple[Record, Prepared]:
+    """Stages the new revision. Also returns the record to roll out from."""
     status = replicas.InterimStatus(resource, env, actions.outcome_of(resource, seen))
-    status.show(Activity("Preparing", "Pulling and checking the model."))
     with replicas.kept_loaded(resource, env, seen, status):
-        prepared = runtime.executor.prepare(
-            request,
-            seen.source.access if seen.source else None,
-            lambda done, total: status.show(_transfer_activity(done, total)),
-            lambda message: status.show(Activity("Preparing", message)),
-            env.cancel,
-        )
-    new = replace(prepared.revision, spec_digest=spec_digest(resource.spec))
+        prepared = waiting.take(request, env.cancel) or _stage(resource, env, seen, request, status)
+    new = replace(
+        prepared.revision, spec_digest=spec_digest(resource.spec), tests_origin=seen.tests_fingerprint
+    )
+    if seen.record:
+        return seen.record, replace(prepared, revision=new)
+    unrecorded, stored = request.published, env.store.read()
     if unrecorded and not resource.metadata.adopts:
-        unrecorded = ownership.recognise(unrecorded, new, store)
-    return seen.record or Record(resource.metadata.owner, unrecorded), new
+        unrecorded = ownership.recognise(unrecorded, new, env.store, generated=prepared.generated)
+    refusals = stored.history if stored and stored.owner == resource.metadata.owner else ()
+    return Record(resource.metadata.owner, unrecorded, history=refusals), replace(prepared, revision=new)
 
 
-def _roll_out(
-    resource: TritonModel, env: Environment, seen: Observation, record: Record, new: Revision
-) -> None:
-    volume, publisher = env.runtime.volume, env.publisher
-    check_members(volume, new)
-    retain = resource.spec.retain_versions
-    change = plan_change(record.current, new, seen.drift.damaged, retain, publisher.control_mode())
-    protect_ensembles(volume, env.control_plane.still_claims, env.store.name, change.target)
-    env.cancel.check()
-    # Once it is in the journal, a new rollout goes on exactly as an interrupted one does.
-    actions.resume(resource, env, seen, publisher.begin(record, change))
+def _stage(
+    resource: TritonModel,
+    env: Environment,
+    seen: Observation,
+    request: PrepareRequest,
+    status: replicas.InterimStatus,
+) -> Prepared:
+    if resource.spec.rollback_to and seen.record and seen.current:
+        status.show(Activity("Restoring", f"Restoring revision {resource.spec.rollback_to}."))
+        env.runtime.executor.release(env.store)
+        wanted = history.contents(seen.record)[entry_named(resource, seen).content or ""]
+        return restore(env.store, wanted, seen.current, seen.drift.damaged, env.cancel)
+    status.show(Activity("Preparing", "Pulling and checking the model."))
+    return env.runtime.executor.prepare(
+        request,
+        seen.source.access if seen.source else None,
+        lambda done, total: status.show(_transfer_activity(done, total)),
+        lambda message: status.show(Activity("Preparing", message)),
+        env.cancel,
+    )
+
+
+def _prove(
+    resource: TritonModel,
+    env: Environment,
+    seen: Observation,
+    record: Record,
+    request: PrepareRequest,
+    prepared: Prepared,
+) -> Change:
+    try:
+        return Prover(resource, env, seen, record.current).prove(prepared)
+    except StallingError as error:
+        actions.give_up(resource, env, seen, error, prepared.revision)
+        raise
+    except TransientError as error:
+        if error.reason is Reason.LOAD_PENDING:
+            waiting.keep(request, prepared)
+        raise
 
 
 def _transfer_activity(done: int, total: int) -> Activity:
@@ -90,8 +142,14 @@ def _transfer_activity(done: int, total: int) -> Activity:
     return Activity("Inspecting", "Checking the model.")
 
 
-def _last_version(resource: TritonModel, published: Revision | None) -> tuple[int, str] | None:
+def _last_version(
+    resource: TritonModel, published: Revision | None, record: Record | None
+) -> tuple[int, str] | None:
     """Gives the highest version so far and its digest, from the status if the volume was wiped."""
+    # A rollback takes higher versions away, and their numbers must not come to mean other content.
+    entries = [entry for entry in (record.history if record else ()) if entry.version and entry.digest]
+    if entries and entries[-1].result == "Restored":
+        return max((entry.version or 0, entry.digest or "") for entry in entries)
     if published and published.versions:
         return published.number, published.versions[published.number].digest
     status = resource.status

@@ -85,6 +85,17 @@ def copy_file(source: Path, target: Path, cancel: Cancellation) -> None:
             writer.write(block)
 
 
+def link_or_copy(source: Path, target: Path, cancel: Cancellation) -> None:
+    """Gives a file that is not live a second name. It is copied where links are forbidden or unknown."""
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK):
+            raise
+        copy_file(source, target, cancel)
+
+
 def require_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:

@@ -22,6 +22,10 @@ def is_installed(store: ModelStore) -> bool:
 
 
 def install(store: ModelStore, text: str) -> None:
+    store.with_room(lambda: _install(store, text))
+
+
+def _install(store: ModelStore, text: str) -> None:
     store.outgoing.mkdir(parents=True, exist_ok=True)
     live, interim = store.live / CONFIG, store.outgoing / "interim"
     interim.write_text(text, encoding="utf-8")

@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from triton_operator.repository import files, interim_config
+from triton_operator.repository import files, interim_config, reserve
 from triton_operator.repository.record import (
     CONFIG,
     VERSION_FOLDER,
     Placed,
     Record,
-    Revision,
     Rollout,
     Stage,
     Swap,
@@ -27,8 +26,8 @@ from triton_operator.repository.store import ModelStore
 from triton_operator.repository.swap import JournalMismatch, inode_of, install
 
 WHOLE = ""
-# Room for one more record, so that a rollout can be undone on a volume that has filled up since.
-_RESERVE = "reserve"
+# Besides one for each stage, undoing writes the record to end the rollout and to note the refusal.
+_LAST_WRITES = 2
 
 Guard = Callable[[str], AbstractContextManager[object]]
 """Surrounds the renames that take away a version folder, or WHOLE."""
@@ -48,8 +47,8 @@ class Step:
     marker: str | None = None
 
 
-def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[Step]) -> Record:
-    """Makes the staged files durable and writes the journal. Nothing is live yet."""
+def begin(store: ModelStore, record: Record, draft: Rollout, steps: Sequence[Step]) -> Record:
+    """Makes the staged files durable, and writes `draft` with these steps as the journal. Nothing is live yet."""
     ours = record.current.own_entries() if record.current else set()
     adopted = store.new_adopted_folder()
     inodes: dict[str, int | None] = {}
@@ -92,8 +91,8 @@ def begin(store: ModelStore, record: Record, target: Revision, steps: Sequence[S
     files.flush(outgoing)
     files.flush(store.staging)
     _keep_originals(store)
-    record = replace(record, rollout=Rollout(target, tuple(stages)), failure=None)
-    (store.staging / _RESERVE).write_bytes(bytes(len(encode(record))))
+    record = replace(record, rollout=replace(draft, stages=tuple(stages)), failure=None)
+    reserve.set_aside(store.rollout_reserve, len(stages) + _LAST_WRITES, len(encode(record)))
     return store.write(record)
 
 
@@ -150,7 +149,7 @@ def _needs_guard(rollout: Rollout, swap: Swap) -> bool:
 def _install(store: ModelStore, rollout: Rollout, swap: Swap) -> None:
     arriving, leaving = (swap.old, swap.new) if rollout.undoing else (swap.new, swap.old)
     try:
-        install(store.live / swap.name, arriving, leaving, store.state)
+        store.with_room(lambda: install(store.live / swap.name, arriving, leaving, store.state))
     except JournalMismatch:
         if not rollout.undoing:
             raise
@@ -159,7 +158,6 @@ def _install(store: ModelStore, rollout: Rollout, swap: Swap) -> None:
 def undo(store: ModelStore, record: Record, guard: Guard) -> Record:
     """Puts the old files back, and the new ones in staging. What is gone, the next pass repairs."""
     assert record.rollout
-    (store.staging / _RESERVE).unlink(missing_ok=True)
     for stage in range(record.rollout.stage, -1, -1):
         rollout = replace(record.rollout, stage=stage, undoing=True)
         store.write(replace(record, rollout=rollout))

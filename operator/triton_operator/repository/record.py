@@ -2,8 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
@@ -11,7 +12,7 @@ from triton_operator.api.spec import Format, Spec
 from triton_operator.errors import Reason, StallingError
 from triton_operator.repository.digest import FileEntry, hash_value
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG = "config.pbtxt"
 BYTECODE_CACHE = "__pycache__"
 VERSION_FOLDER = re.compile(r"0|[1-9][0-9]*")
@@ -74,6 +75,14 @@ class Revision:
     members: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     inspection_key: str | None = None
+    architecture: str | None = None
+    """Of the network, where the config was generated from it. A retraining leaves it as it is."""
+    tests_origin: str | None = None
+    """The fingerprint of the test files that have a URI of their own."""
+    trial: str | None = None
+    """What its trial showed, or why it had none."""
+    answers_made_up: bool = False
+    """In its trial, a model that only Triton can run answered a request of made-up values."""
 
     @property
     def number(self) -> int:
@@ -89,6 +98,17 @@ class Revision:
         versions = {number: content_digest(version.files) for number, version in self.versions.items()}
         return hash_value([self.config, versions, content_digest(self.shared)])
 
+    @property
+    def own_versions(self) -> "Revision":
+        """The revision without the versions that it retains from earlier ones."""
+        versions = {
+            number: version
+            for number, version in self.versions.items()
+            if number == self.number or (self.origin and version.origin == self.origin)
+        }
+        origins = {key: origin for key, origin in self.origins.items() if key == self.origin}
+        return replace(self, versions=versions, origins=origins)
+
     def entries(self) -> dict[str, Files]:
         """The recorded files by top-level entry, with paths relative to the model's directory."""
         entries = {
@@ -98,6 +118,9 @@ class Revision:
         for path, entry in self.shared.items():
             entries.setdefault(path.partition("/")[0], {})[path] = entry
         return entries
+
+    def digests(self) -> set[str]:
+        return {entry.digest for files in self.entries().values() for entry in files.values()}
 
     def lacks(self, wanted: "Revision") -> set[str]:
         """The top-level entries of `wanted` that are absent here, or have other content."""
@@ -149,6 +172,22 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """One change in a model's history."""
+
+    number: int
+    result: Literal["Published", "Restored", "Refused"]
+    uri: str | None = None
+    source_revision: str | None = None
+    time: str | None = None
+    version: int | None = None
+    digest: str | None = None
+    content: str | None = None
+    """The identity of what it published, which is its key in `Record.restorable`."""
+    reason: Reason | None = None
+
+
+@dataclass(frozen=True)
 class Rollout:
     """The journal of a change that is not yet verified."""
 
@@ -156,6 +195,10 @@ class Rollout:
     stages: tuple[Stage, ...]
     stage: int = 0
     undoing: bool = False
+    entry: Entry | None = None
+    """What the history gets when this is verified. A repair has none."""
+    retain: int | None = None
+    """How many revisions stay restorable then."""
 
 
 @with_config(ConfigDict(extra="forbid"))  # here and below: a field that is ignored is lost at the next write
@@ -166,6 +209,10 @@ class Record:
     rollout: Rollout | None = None
     failure: Failure | None = None
     previous_signature: str | None = None
+    history: tuple[Entry, ...] = ()
+    """Oldest first."""
+    restorable: dict[str, Revision] = field(default_factory=dict)
+    """The earlier revisions whose files are all kept, oldest first."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -188,13 +235,29 @@ def decode(data: bytes, model: str) -> Record | None:
         document = json.loads(data)
         if (version := document["format_version"]) > FORMAT_VERSION:
             raise _unsupported(model, f"format {version}, and this release reads format {FORMAT_VERSION}")
-        return _adapter().validate_python(document)
+        record = _adapter().validate_python(document)
+        return _from_format_1(record) if version == 1 else record
     except ValidationError as error:
         if novelty := _novelty(error):
             raise _unsupported(model, f"{novelty}, which this release does not know") from None
         return None
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def _from_format_1(record: Record) -> Record:
+    """Begins a history with what is published. Format 1 does not say when or from where that came."""
+
+    def entry(number: int, revision: Revision) -> Entry:
+        digest = revision.versions[revision.number].digest
+        content = revision.own_versions.identity
+        return Entry(number, "Published", version=revision.number, digest=digest, content=content)
+
+    history = (entry(1, record.current),) if record.current and record.current.versions else ()
+    rollout = record.rollout
+    if rollout and rollout.target.versions:
+        rollout = replace(rollout, entry=entry(len(history) + 1, rollout.target), retain=2)
+    return replace(record, history=history, rollout=rollout, format_version=FORMAT_VERSION)
 
 
 def _novelty(error: ValidationError) -> str | None:

@@ -4,15 +4,17 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from triton_operator.repository import files
+from triton_operator.repository import files, reserve
 from triton_operator.repository.record import Record, decode, encode
+from triton_operator.repository.reserve import T
 
 STATE_FOLDER = ".triton-operator"
 STATE_PARTS = ("records", "staging", "trash", "originals", "inspections")
+RESERVE = "reserve"
 
 
 class ModelStore:
@@ -32,10 +34,15 @@ class ModelStore:
         self.job = self.staging / "job"
         self.staged = self.staging / "model"
         self.outgoing = self.staging / "outgoing"
+        self.rollout_reserve = self.staging / "room"
+        self.exchanges = self.staging / "exchanges.json"
+        self.prepared = self.staging / "prepared.json"
         self.staged_originals = self.staging / "originals"
-        # Source files that are not served as they came, by digest: a revert then needs no download.
+        # By digest, the files that a revert or a rollback needs and that are not live.
         self.originals = self.state / "originals" / name
         self.inspections = self.state / "inspections"
+        self.tests = self.state / "tests" / name
+        self.attempts = self.state / "attempts" / f"{name}.json"
         self._record = self.state / "records" / f"{name}.json"
         self._on_write = on_write
 
@@ -54,12 +61,23 @@ class ModelStore:
             return None
 
     def write(self, record: Record) -> Record:
-        files.write_atomically(self._record, encode(record))
+        self.with_room(lambda: files.write_atomically(self._record, encode(record)))
         self._on_write(self.name, record)
         return record
 
+    def with_room(self, write: Callable[[], T]) -> T:
+        """Makes a small write that can be repeated, at the cost of the reserve if the volume is full."""
+
+        def slices() -> Iterator[Path]:
+            yield from self.rollout_reserve.glob("*")
+            yield from (self.state / RESERVE).glob("*")
+
+        return reserve.with_room(write, slices())
+
     def forget(self) -> None:
         self.discard(self.originals)
+        self.discard(self.tests)
+        self.attempts.unlink(missing_ok=True)
         self._record.unlink(missing_ok=True)
         files.flush(self._record.parent)
         self._on_write(self.name, None)
@@ -81,9 +99,9 @@ class ModelStore:
 
     def take_down(self, destination: Path, *, placeholder: bool) -> None:
         """A polling Triton that sees a root entry vanish mid-scan unloads every model: leave it a file."""
-        destination.parent.mkdir(parents=True, exist_ok=True)
+        self.with_room(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
         if placeholder:
-            destination.touch()
+            self.with_room(destination.touch)
             if not files.exchange(destination, self.live):
                 destination.unlink()
                 placeholder = False
@@ -100,6 +118,8 @@ class ModelStore:
             for origin in revision.origins.values()
             for entry in origin.files.values()
         }
+        live = record.current.digests() if record.current else set()
+        wanted |= {digest for revision in record.restorable.values() for digest in revision.digests()} - live
         for path in self.originals.iterdir():
             if path.name not in wanted:
                 path.unlink()

@@ -17,9 +17,9 @@ from typing import IO
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
-from triton_operator.repository import journal
+from triton_operator.repository import journal, reserve
 from triton_operator.repository.record import Record
-from triton_operator.repository.store import STATE_FOLDER, STATE_PARTS, ModelStore
+from triton_operator.repository.store import RESERVE, STATE_FOLDER, STATE_PARTS, ModelStore
 from triton_operator.repository.swap import JournalMismatch, inode_of
 
 logger = logging.getLogger(__name__)
@@ -58,17 +58,21 @@ class Volume:
                 if not folder.is_dir():
                     folder.mkdir(parents=True, exist_ok=True)
             path = self.state / "lock"
-            if self._lock_file and inode_of(path) == self._lock_inode:
-                return
+            if not (self._lock_file and inode_of(path) == self._lock_inode):
+                self._take_over(path)
+            with suppress(OSError):
+                reserve.set_aside(self.state / RESERVE)
+
+    def _take_over(self, lock: Path) -> None:
+        self.close()
+        self._lock_file = _lock(lock)
+        # Asked now: on NFS, the descriptor of a file that another node deleted is stale.
+        self._lock_inode = os.fstat(self._lock_file.fileno()).st_ino
+        try:
+            self._recover()
+        except OSError:
             self.close()
-            self._lock_file = _lock(path)
-            # Asked now: on NFS, the descriptor of a file that another node deleted is stale.
-            self._lock_inode = os.fstat(self._lock_file.fileno()).st_ino
-            try:
-                self._recover()
-            except OSError:
-                self.close()
-                raise
+            raise
 
     def close(self) -> None:
         if self._lock_file:
@@ -86,6 +90,22 @@ class Volume:
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def if_idle(self, name: str) -> Iterator[bool]:
+        """Takes a model's lock unless a pass has it, and says whether it did."""
+        with self._guard:
+            lock = self._model_locks[name]
+        taken = lock.acquire(blocking=False)
+        try:
+            yield taken
+        finally:
+            if taken:
+                lock.release()
+
+    def members_of(self, name: str) -> list[str]:
+        """Empty unless the model is an ensemble."""
+        return sorted(self._members.get(name, ()))
 
     def ensembles_using(self, name: str) -> list[str]:
         return sorted(ensemble for ensemble, members in self._members.copy().items() if name in members)

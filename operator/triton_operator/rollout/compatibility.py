@@ -1,9 +1,10 @@
 """What a change of config means for clients, and for the versions that stay."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from triton_operator.api.spec import Spec
 from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection.findings import GATHERED_ROWS, MOST_ROWS
 from triton_operator.modelconfig import ModelConfig, backend_of, breaking_change, lenient_parse, signature_of
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import Record, Revision
@@ -57,7 +58,15 @@ def refuse_breaking_change(record: Record, new: Revision, spec: Spec) -> None:
     ):
         return
     old_config, new_config = lenient_parse(record.current.config), lenient_parse(new.config)
-    if difference := breaking_change(signature_of(old_config), signature_of(new_config)):
+    # An output that is now seen to vary in size did so before, if only the weights are new.
+    retrained = new.architecture is not None and new.architecture == record.current.architecture
+    old, wanted = signature_of(old_config), signature_of(new_config)
+    # Stating a limit for the first time is a choice, and may undercut the generous one that was generated.
+    if "maxBatchSize" in (spec.config or {}) and old_config.dynamic_batching.preferred_batch_size == [
+        GATHERED_ROWS
+    ]:
+        old = replace(old, max_batch_size=GATHERED_ROWS) if old.max_batch_size == MOST_ROWS else old
+    if difference := breaking_change(old, wanted, outputs_may_widen=retrained):
         raise StallingError(
             Reason.BREAKING_CHANGE,
             f"The new signature would break existing clients: {difference.rstrip('.')}. "

@@ -1,10 +1,14 @@
 """Keeps ensembles and their members fitting together. Triton would unload an ensemble without a word."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 from triton_operator.api.spec import check_model_name
 from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.inspection.npz import AnyTest
 from triton_operator.modelconfig import ModelConfig, check_wiring, lenient_parse, members, served_versions
+from triton_operator.modelconfig.ensemble import LATEST
+from triton_operator.repository import stored_tests
 from triton_operator.repository.record import Revision
 from triton_operator.repository.survey import outline
 from triton_operator.repository.volume import Volume
@@ -25,6 +29,16 @@ def _published(volume: Volume, name: str) -> Revision | None:
 
 def members_identity(volume: Volume, names: Iterable[str]) -> list[str | None]:
     return [revision.identity if (revision := _published(volume, name)) else None for name in names]
+
+
+def members_below(volume: Volume, names: Iterable[str]) -> tuple[str, ...]:
+    """Adds to an ensemble's members those of the ensembles among them, and so on."""
+    found, waiting = set[str](), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += volume.members_of(name)
+    return tuple(sorted(found))
 
 
 def _misfit(pinned: set[int], member: Revision) -> int | None:
@@ -87,3 +101,67 @@ def _objection(volume: Volume, ensemble: Revision, name: str, target: Revision |
     except StallingError as error:
         return error.message
     return None
+
+
+@dataclass(frozen=True)
+class User:
+    """A published ensemble that uses a model, itself or through other ensembles."""
+
+    name: str
+    owner: str
+    version: int
+    config: ModelConfig
+    tests: tuple[AnyTest, ...]
+
+
+def ensembles_above(volume: Volume, name: str) -> list[str]:
+    """Lists the ensembles that use a model, itself or through others. Each comes after those that it uses."""
+    order: list[str] = []
+
+    def visit(member: str, path: frozenset[str]) -> None:
+        for user in volume.ensembles_using(member):
+            if user not in order and user not in path:
+                visit(user, path | {user})
+                order.insert(0, user)
+
+    visit(name, frozenset([name]))
+    return order
+
+
+def tested_users(volume: Volume, still_claims: StillClaims, name: str) -> list[User]:
+    """Gives the ensembles above a model that have tests, and those between them and the model."""
+    users: list[User] = []
+    for user in reversed(ensembles_above(volume, name)):
+        store = volume.store(user)
+        record = store.read()
+        if not (record and record.current):
+            continue
+        tests = stored_tests.load(store) if still_claims(record.owner, user) else []
+        if stored_tests.lacks_files(store, tests):
+            raise TransientError(
+                Reason.DEPENDENCY_NOT_READY,
+                f"This waits for the ensemble {user!r} (TritonModel {record.owner}), to read its tests.",
+            )
+        if tests or any(user in members(outer.config) for outer in users):
+            config = lenient_parse(record.current.config)
+            users.insert(
+                0,
+                User(
+                    user, record.owner, record.current.number, config, stored_tests.with_files(store, tests)
+                ),
+            )
+    return users
+
+
+def rewired(config: ModelConfig, stand_ins: Mapping[str, tuple[str, int]]) -> ModelConfig | None:
+    """Copies an ensemble with other models in its steps, each given as a name and its one version.
+
+    None if no step would reach one of them, because all are pinned to other versions.
+    """
+    copy = ModelConfig()
+    copy.CopyFrom(config)
+    for step in copy.ensemble_scheduling.step:
+        name, version = stand_ins.get(step.model_name, ("", 0))
+        if name and step.model_version in (LATEST, version):
+            step.model_name, step.model_version = name, LATEST
+    return None if copy == config else copy

@@ -8,9 +8,11 @@ step loads an unproven version together with another. That gives the order:
 2. the new config goes in, with the files beside the versions;
 3. versions that are no longer retained go out.
 
-Where the new version cannot run under the old config, the whole directory is exchanged instead.
+Where the new version cannot run under the old config, the whole directory is exchanged instead. After a trial,
+no version is unproven, so 1 and 2 are one step and no client meets the new version under the old config.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -24,6 +26,7 @@ from triton_operator.rollout.compatibility import (
     same_tensors,
     without_policy,
 )
+from triton_operator.rollout.warmup import without_warmup
 
 
 class ControlMode(Enum):
@@ -41,9 +44,19 @@ class Change:
 
 
 def plan_change(
-    old: Revision | None, new: Revision, damaged: frozenset[str], retain: int, mode: ControlMode
+    old: Revision | None,
+    new: Revision,
+    damaged: frozenset[str],
+    retain: int,
+    mode: ControlMode,
+    *,
+    proven: bool = False,
+    unfit: Collection[int] = (),
 ) -> Change:
-    """Plans the way from `old` to `new`, which has the source's versions only. The target adds the retained ones."""
+    """Plans the way from `old` to `new`, which has the source's versions only. The target adds the retained ones.
+
+    The change is `proven` by a trial, in which the `unfit` versions did not load.
+    """
     if old is None or not old.versions:
         return replace_whole(old, new, mode)
     old_config, new_config = lenient_parse(old.config), lenient_parse(new.config)
@@ -66,7 +79,8 @@ def plan_change(
     misfits = [
         number
         for number in lower
-        if not same_tensors(old_config, new_config)
+        if number in unfit
+        or not same_tensors(old_config, new_config)
         or (
             batching_level(new_config) > batching_level(old_config)
             and (old.versions[number].mixes_rows or str(number) in old.foreign)
@@ -83,11 +97,18 @@ def plan_change(
     target = _merge(old, new, changed, retained)
 
     steps = _Steps(old, target, mode)
-    for number in arriving:
+    if arriving and not proven:
+        steps.add_end_of_warmup()
+    for number in () if proven else arriving:
         steps.add_version(number, withdraw=unwanted if number == arriving[-1] else [])
     shared = sorted(changed - set(map(str, new.versions)))
     stale = sorted(set(before) - set(after) - set(map(str, old.versions)) - set(old.foreign))
-    steps.add_config(shared, [number for number in (*misfits, *unwanted) if number in steps.on_disk], stale)
+    steps.add_config(
+        arriving if proven else [],
+        shared,
+        [number for number in (*misfits, *unwanted) if number in steps.on_disk],
+        stale,
+    )
     steps.add_retirement([number for number in retired if number in steps.on_disk])
     touched = {name for step in steps.steps for name in (*step.put, *step.withdraw, *step.tidy)}
     touched |= {CONFIG for step in steps.steps if step.config is not None}
@@ -129,11 +150,7 @@ def plan_second_try(old: Revision, target: Revision, mode: ControlMode) -> Chang
     same_config = without_policy(lenient_parse(old.config)) == without_policy(lenient_parse(target.config))
     if same_config and content_digest(old.shared) == content_digest(target.shared):
         return None
-    origins = {key: origin for key, origin in target.origins.items() if key == target.origin}
-    versions = {
-        number: version for number, version in target.versions.items() if version.origin == target.origin
-    }
-    return replace_whole(old, replace(target, versions=versions, origins=origins), mode)
+    return replace_whole(old, target.own_versions, mode)
 
 
 class _Steps:
@@ -145,6 +162,13 @@ class _Steps:
         self.marker = old.marker
         self._config = old.config
         self._old, self._target, self._mode = old, target, mode
+
+    def add_end_of_warmup(self) -> None:
+        """Drops a warm-up that a trial proved for the old versions only. One that fails can kill the server."""
+        text = without_warmup(self._config)
+        if text != self._config:
+            self._old = replace(self._old, config=text)
+            self._add(Step(), text, _marker(self._target, 0) if self._mode is ControlMode.POLL else None)
 
     def add_version(self, number: int, withdraw: list[int]) -> None:
         previous = self._old.versions.get(number)
@@ -169,15 +193,17 @@ class _Steps:
                 step, text if safe in (served, set()) else serving_only(text, sorted(safe)), self.marker
             )
 
-    def add_config(self, shared: list[str], withdraw: list[int], stale: list[str]) -> None:
+    def add_config(
+        self, versions: list[int], shared: list[str], withdraw: list[int], stale: list[str]
+    ) -> None:
         if self.steps and not (shared or withdraw or stale) and self._config == self._target.config:
             return
-        self.on_disk -= set(withdraw)
+        self.on_disk = (self.on_disk | set(versions)) - set(withdraw)
         now, wanted = (without_policy(lenient_parse(text)) for text in (self._config, self._target.config))
         marker = self.marker
         if shared or stale or now != wanted:
             marker = _marker(self._target, len(self.steps)) if self._mode is ControlMode.POLL else None
-        step = Step(put=tuple(shared), withdraw=tuple(map(str, withdraw)), tidy=tuple(stale))
+        step = Step(put=(*map(str, versions), *shared), withdraw=tuple(map(str, withdraw)), tidy=tuple(stale))
         self._add(step, self._target.config, marker)
 
     def add_retirement(self, numbers: list[int]) -> None:

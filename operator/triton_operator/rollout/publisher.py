@@ -3,17 +3,18 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from triton_operator.api.tensors import ModelTest
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.inspection.npz import AnyTest, FileTest
 from triton_operator.modelconfig import lenient_parse, served_versions
-from triton_operator.repository import journal
+from triton_operator.repository import history, journal
 from triton_operator.repository.digest import hash_value
-from triton_operator.repository.record import MARKER_PARAMETER, Record, Revision, Rollout
+from triton_operator.repository.record import MARKER_PARAMETER, Entry, Record, Revision, Rollout
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.survey import compare
 from triton_operator.repository.swap import JournalMismatch
 from triton_operator.repository.volume import Volume
+from triton_operator.rollout.attempts import Attempts, KillsServer, ServerDied
 from triton_operator.rollout.compatibility import signature_digest
 from triton_operator.rollout.ensembles import StillClaims, members_identity, protect_ensembles
 from triton_operator.rollout.order import Change, ControlMode, plan_second_try
@@ -36,7 +37,7 @@ class Publisher:
     store: ModelStore
     volume: Volume
     fleet: Fleet | None
-    tests: tuple[ModelTest, ...]
+    tests: tuple[AnyTest, ...]
     still_claims: StillClaims
     cancel: Cancellation
     log: StepLog
@@ -55,22 +56,27 @@ class Publisher:
             tuple(served_versions(lenient_parse(revision.config), revision.versions) or [revision.number]),
             hash_value([revision.identity, members_identity(self.volume, revision.members)]),
             (MARKER_PARAMETER, revision.marker) if revision.marker else None,
-            self.tests,
+            # A test's file on the volume is the last that was read, which may be a refused change's.
+            tuple(test for test in self.tests if not isinstance(test, FileTest)),
         )
 
-    def begin(self, record: Record, change: Change) -> Record:
-        """Writes a change into the journal. Nothing is live yet."""
+    def begin(
+        self, record: Record, change: Change, entry: Entry | None = None, retain: int | None = None
+    ) -> Record:
+        """Writes a change into the journal, with what its commit will add to the history. Nothing is live yet."""
         if self.fleet and not self.store.live.exists() and self.fleet.polls():
             # Something to exchange with, should the model be withdrawn: see ModelStore.take_down.
             self.store.live.touch()
         self.store.discard(self.store.download)
-        return journal.begin(self.store, record, change.target, change.steps)
+        return journal.begin(
+            self.store, record, Rollout(change.target, (), entry=entry, retain=retain), change.steps
+        )
 
     def finish(self, record: Record) -> Record:
         """Applies and verifies the journal's remaining stages, and commits.
 
-        A verdict against the model withdraws the change, and so do files that are gone. Any other error leaves
-        the journal open for a later pass.
+        A verdict against the model withdraws the change, and so do files that are gone and a server that dies, which
+        would load them again as it starts. Any other error leaves the journal open for a later pass.
         """
         assert record.rollout
         rollout = record.rollout
@@ -80,12 +86,15 @@ class Publisher:
                     self._apply(rollout)
                     self._verify(rollout)
                 if rollout.stage == len(rollout.stages) - 1:
-                    return self._commit(record, rollout.target)
+                    return self._commit(record)
                 rollout = replace(rollout, stage=rollout.stage + 1)
                 record = self.store.write(replace(record, rollout=rollout))
         except JournalMismatch as lost:
             raise self._start_again(record, lost) from None
         except NotNoticed:
+            raise
+        except ServerDied:
+            self.withdraw(record)
             raise
         except StallingError as error:
             try:
@@ -93,8 +102,8 @@ class Publisher:
                 record = self.withdraw(record, patient=True)
             except TransientError as delay:
                 raise WithdrawalDelayed(error, delay) from None
-            if second_try := self._second_try(record, rollout):
-                return self.finish(self.begin(record, second_try))
+            if not isinstance(error, KillsServer) and (second_try := self._second_try(record, rollout)):
+                return self.finish(self.begin(record, second_try, rollout.entry, rollout.retain))
             raise
 
     def repair(self, record: Record, change: Change) -> Record:
@@ -106,7 +115,7 @@ class Publisher:
                 self._apply(record.rollout)
         except JournalMismatch as lost:
             raise self._start_again(record, lost) from None
-        return self._commit(record, change.target)
+        return self._commit(record)
 
     def withdraw(self, record: Record, *, patient: bool = False) -> Record:
         """Undoes the journal, and loads the old revision again. A `patient` one waits as long as a load may last."""
@@ -146,10 +155,17 @@ class Publisher:
             versions=stage.serves,
             identity=wanted.identity if last else f"{wanted.identity}/{rollout.stage}",
             marker=(MARKER_PARAMETER, stage.marker) if stage.marker else None,
-            tests=wanted.tests if max(stage.serves) == target.number else (),
+            tests=self.tests if max(stage.serves) == target.number else (),
         )
+        attempts = Attempts(self.store, target)
+        attempts.require_recovery(self.fleet)
         try:
-            self.fleet.roll_out(wanted, self.cancel)
+            self.fleet.roll_out(
+                wanted,
+                self.cancel,
+                lambda replica: attempts.watching(f"stage {rollout.stage} on {replica.url}", replica),
+                first=attempts.suspect,
+            )
         except StallingError:
             self._require_files(rollout)  # then the failure is no verdict on the model
             raise
@@ -166,10 +182,10 @@ class Publisher:
         )
 
     def _second_try(self, record: Record, failed: Rollout) -> Change | None:
-        added_version = any(
-            swap.name.isdigit() and swap.new.inode for swap in failed.stages[failed.stage].swaps
-        )
-        if not (record.current and added_version and self.store.staged.is_dir()):
+        stage = failed.stages[failed.stage]
+        added_version = any(swap.name.isdigit() and swap.new.inode for swap in stage.swaps)
+        under_old_config = any(later.serves and later.swaps for later in failed.stages[failed.stage + 1 :])
+        if not (record.current and added_version and under_old_config and self.store.staged.is_dir()):
             return None
         change = plan_second_try(record.current, failed.target, self.control_mode())
         try:
@@ -179,12 +195,13 @@ class Publisher:
             return None
         return change
 
-    def _commit(self, record: Record, target: Revision) -> Record:
-        previous = record.previous_signature
+    def _commit(self, record: Record) -> Record:
+        assert record.rollout
+        target, previous = record.rollout.target, record.previous_signature
         if record.current and signature_digest(record.current) != signature_digest(target):
             previous = signature_digest(record.current)
         record = self.store.write(
-            replace(record, current=target, rollout=None, failure=None, previous_signature=previous)
+            replace(history.committed(self.store, record, record.rollout), previous_signature=previous)
         )
         self.store.discard(self.store.staging)
         self.store.prune_originals(record)

@@ -20,9 +20,9 @@ class _Message(BaseModel):
 
 
 class Task(_Message):
-    """`inspect` gives findings. `wrap` writes their wrapper to scratch. `test` only succeeds or fails."""
+    """`inspect` gives findings. `wrap` and `record` write a file to scratch. `test` only succeeds or fails."""
 
-    action: Literal["inspect", "wrap", "test"]
+    action: Literal["inspect", "wrap", "record", "test"]
     format: Format
     model: Path
     """The model's main file. Its folder is readable."""

@@ -9,9 +9,11 @@ from triton_operator import modelconfig
 from triton_operator.api.spec import Format
 from triton_operator.errors import Reason, StallingError
 from triton_operator.formats.registry import FORMATS
+from triton_operator.inspection.exchanges import exchanges_adapter
 from triton_operator.inspection.failures import SKIP_RUN, cause, is_out_of_memory
 from triton_operator.inspection.findings import Findings
 from triton_operator.inspection.model_tests import run_tests
+from triton_operator.inspection.recording import record
 from triton_operator.sandbox.tasks import Order, Reply
 
 _MAX_THREADS = 4
@@ -21,6 +23,7 @@ def warm_up(runtime: str) -> None:
     """Pays once for what every task needs. A confined process may be unable to import this package."""
     for message in (Order, Reply):
         message.model_rebuild()
+    exchanges_adapter()
     for model_format, manager in FORMATS.items():
         if manager.library == runtime:
             _inspector(model_format).warm_up()
@@ -46,11 +49,15 @@ def _perform(order: Order) -> Findings | None:
     if task.findings is None:
         findings: Findings = inspector.inspect(model, task.examples, task.hints)
         return findings
+    written = order.scratch / task.model.name
     if task.action == "wrap":
-        inspector.save_wrapped(model, task.findings.wrapper, order.scratch / task.model.name)
+        inspector.save_wrapped(model, task.findings.wrapper, written)
+        return None
+    run, config = inspector.runner(model, task.findings), modelconfig.parse(task.config)
+    if task.action == "record":
+        written.write_bytes(exchanges_adapter().dump_json(record(run, task.findings, config, task.examples)))
     else:
-        config = modelconfig.parse(task.config)
-        run_tests(inspector.runner(model, task.findings), task.findings, config, task.tests)
+        run_tests(run, task.findings, config, task.tests)
     return None
 
 

@@ -1,1 +1,1 @@
-"""Triton's HTTP API, over a set of replicas."""
+"""Triton's API, over a set of replicas."""

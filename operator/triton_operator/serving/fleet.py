@@ -2,20 +2,25 @@
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
 from triton_operator.serving import loading
+from triton_operator.serving.errors import Busy, Refused, Unreachable
 from triton_operator.serving.inference import run_tests
+from triton_operator.serving.load_queue import Attempt, Load
 from triton_operator.serving.loading import Expectation
-from triton_operator.serving.replica import Busy, Refused, Replica, Unreachable
+from triton_operator.serving.replica import Replica
 
 _UNLOAD_SECONDS = 30.0
 # From reading a config to showing its load in the index, a poll takes as long as a scan of the repository.
 _SCAN_SECONDS = 1.0
 _NO_REPLICAS = "No Triton replica is running"
+
+Attempts = Callable[[Replica], AbstractContextManager[Attempt]]
+"""Surrounds the load and the tests of an unverified change on one replica."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,13 @@ class ReplicaCount:
     """The replicas that lacked the model and have just been given it."""
 
 
-def _pending(cause: object) -> TransientError:
+def pending(cause: object) -> TransientError:
     return TransientError(Reason.LOAD_PENDING, f"{cause}. This is retried.")
 
 
 def _refuse_busy(model: str, busy: list[Replica]) -> None:
     if busy:
-        raise _pending(
+        raise pending(
             f"Triton at {busy[0].url} is still loading {model!r}, which cannot be taken away meanwhile. "
             "If the load hangs, restart that server"
         )
@@ -42,8 +47,9 @@ def _refuse_busy(model: str, busy: list[Replica]) -> None:
 class Fleet:
     def __init__(self, urls: Iterable[str], load_timeout: float) -> None:
         self.replicas: list[Replica] = []
-        self._load_timeout = load_timeout
-        self._canaries: dict[str, tuple[str, Replica]] = {}
+        self.load_timeout = load_timeout
+        self.service_url: str | None = None
+        """Where clients reach the replicas."""
         self.update(urls)
 
     def update(self, urls: Iterable[str]) -> None:
@@ -67,36 +73,33 @@ class Fleet:
         known = [replica.commanded for replica in self.replicas if replica.commanded is not None]
         return not all(known) if known else None
 
-    def roll_out(self, wanted: Expectation, cancel: Cancellation) -> None:
-        """Proves a change on one replica, then loads it on the others. Unreachable ones catch up later."""
-        modes = self._modes()
-        if not modes:
-            urls = ", ".join(replica.url for replica in self.replicas)
-            raise _pending(f"Triton at {urls} is unreachable" if urls else _NO_REPLICAS)
-        # If the model kills the server that tries it, the retry must not move on to kill the next.
-        identity, canary = self._canaries.get(wanted.model, ("", None))
-        if identity != wanted.identity or canary not in self.replicas:
-            canary = next(iter(modes))
-        assert canary
-        self._canaries[wanted.model] = (wanted.identity, canary)
-        try:
-            self._load_and_test(canary, wanted, cancel)
-        except Unreachable as error:
-            raise _pending(error) from None
-        del self._canaries[wanted.model]
-        for replica in modes:
+    def answers(self) -> bool:
+        return bool(self._modes())
+
+    def reachable(self) -> list[Replica]:
+        """Lists the replicas that answer, or raises if none does."""
+        if replicas := list(self._modes()):
+            return replicas
+        urls = ", ".join(replica.url for replica in self.replicas)
+        raise pending(f"Triton at {urls} is unreachable" if urls else _NO_REPLICAS)
+
+    def roll_out(
+        self, wanted: Expectation, cancel: Cancellation, attempts: Attempts, first: str | None
+    ) -> None:
+        """Loads and tests a change on one replica after another. Unreachable ones catch up later."""
+        replicas = sorted(self.reachable(), key=lambda replica: replica.url != first)
+        for replica in replicas:
             try:
-                if replica is not canary:
-                    self._load_and_test(replica, wanted, cancel)
-            except Busy as error:
-                raise _pending(error) from None
-            except Unreachable:
-                continue
+                with attempts(replica) as attempt:
+                    self._load_and_test(replica, wanted, cancel, attempt)
+            except Unreachable as error:
+                if isinstance(error, Busy) or replica is replicas[0]:
+                    raise pending(error) from None
 
     def converge(self, wanted: Expectation, cancel: Cancellation, *, load: bool) -> ReplicaCount:
         """Counts the replicas that serve a verified revision, after loading it where `load` allows."""
         replicas = self.replicas
-        problems: list[ModelError] = [] if replicas else [_pending(_NO_REPLICAS)]
+        problems: list[ModelError] = [] if replicas else [pending(_NO_REPLICAS)]
         loaded, reloaded = 0, []
         for replica in replicas:
             try:
@@ -108,24 +111,27 @@ class Fleet:
                     raise Unreachable(f"Triton at {replica.url} does not serve version {wanted.version}")
                 loaded += 1
             except Unreachable as error:
-                problems.append(_pending(error))
+                problems.append(pending(error))
             except StallingError as error:
                 problems.insert(0, error)
         return ReplicaCount(loaded, len(replicas), problems[0] if problems else None, tuple(reloaded))
 
-    def _load_and_test(self, replica: Replica, wanted: Expectation, cancel: Cancellation) -> None:
+    def _load_and_test(
+        self, replica: Replica, wanted: Expectation, cancel: Cancellation, attempt: Attempt | None = None
+    ) -> None:
         cancel.check()
         replica.confirmed.pop(wanted.model, None)
         if replica.takes_commands():
-            loading.command(replica, wanted, self._load_timeout)
+            loading.command(replica, wanted, Load(wanted.model, self.load_timeout, cancel, attempt=attempt))
         else:
-            loading.watch(replica, wanted, self._load_timeout, cancel)
+            if attempt:
+                attempt.start()
+            loading.watch(replica, wanted, self.load_timeout, cancel)
         run_tests(replica, wanted.model, wanted.version, wanted.tests)
         replica.confirmed[wanted.model] = wanted.identity
 
     def forget(self, model: str) -> None:
         """Drops what is known of a model whose files changed, so that every replica loads it again."""
-        self._canaries.pop(model, None)
         for replica in self.replicas:
             replica.confirmed.pop(model, None)
 
@@ -139,7 +145,7 @@ class Fleet:
     def await_idle(self, model: str) -> None:
         """Waits for commanded loads. Taking away a Python version that is loading hangs the server."""
         commanded = self._reachable(commanded=True)
-        _refuse_busy(model, self._await(commanded, lambda each: not loading.versions_loading(each, model)))
+        _refuse_busy(model, self._await(commanded, lambda each: not each.is_loading(model)))
 
     def await_handover(self, model: str, leaving: set[int], staying: set[int], *, certain: bool) -> None:
         """Waits for polling servers to act on a config that passes over `leaving`, if it is `certain` that they do.
@@ -160,7 +166,7 @@ class Fleet:
         """Waits until no polling server is loading these versions, or about to."""
 
         def idle(replica: Replica) -> bool:
-            return not loading.versions_loading(replica, model) & leaving
+            return not replica.versions_loading(model) & leaving
 
         pollers = self._reachable(commanded=False)
         _refuse_busy(model, self._await(pollers, idle, hold=_SCAN_SECONDS, patient=patient))
@@ -173,6 +179,26 @@ class Fleet:
             with suppress(Unreachable, Refused):
                 replica.unload(model)
         self.await_unloaded(model, commanded)
+
+    def is_loading(self, model: str) -> bool:
+        for replica in self.replicas:
+            with suppress(Unreachable):
+                if replica.is_loading(model):
+                    return True
+        return False
+
+    def evict(self, model: str) -> bool:
+        """Unloads a model whose directory is gone from each replica that still has it. Says whether none can."""
+        certain = True
+        for replica in self.replicas:
+            try:
+                certain &= model not in replica.loads.running()
+                # If the index lists it, it has a directory in another of the server's repositories.
+                if replica.ready_versions(model) and not replica.versions(model) and replica.takes_commands():
+                    replica.unload(model)
+            except (Unreachable, Refused):
+                certain = False
+        return certain
 
     def await_unloaded(self, model: str, among: list[Replica]) -> None:
         def unloaded(replica: Replica) -> bool:
@@ -195,7 +221,7 @@ class Fleet:
         A `patient` wait lasts as long as a load may.
         """
         since = time.monotonic()
-        deadline = since + (self._load_timeout if patient else min(_UNLOAD_SECONDS, self._load_timeout))
+        deadline = since + (self.load_timeout if patient else min(_UNLOAD_SECONDS, self.load_timeout))
         while True:
             asked, waiting = time.monotonic(), []
             for replica in among:

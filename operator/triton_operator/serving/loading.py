@@ -4,10 +4,12 @@ import re
 import time
 from dataclasses import dataclass
 
-from triton_operator.api.tensors import ModelTest
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
-from triton_operator.serving.replica import Busy, Refused, Replica
+from triton_operator.inspection.npz import AnyTest
+from triton_operator.serving.errors import Busy, Refused
+from triton_operator.serving.load_queue import Load
+from triton_operator.serving.replica import Replica
 
 POLL_SECONDS = 0.1
 # Twice Triton's default --repository-poll-secs.
@@ -28,7 +30,7 @@ class Expectation:
     identity: str
     marker: tuple[str, str] | None = None
     """A parameter and its value, which the served config must have."""
-    tests: tuple[ModelTest, ...] = ()
+    tests: tuple[AnyTest, ...] = ()
 
     @property
     def version(self) -> int:
@@ -45,26 +47,22 @@ def serves(replica: Replica, wanted: Expectation) -> bool:
     return replica.parameter(wanted.model, wanted.version, key) == value
 
 
-def versions_loading(replica: Replica, model: str) -> set[int]:
-    return {number for number, version in replica.versions(model).items() if version.state == "LOADING"}
-
-
-def command(replica: Replica, wanted: Expectation, timeout: float) -> None:
-    states = replica.versions(wanted.model)
-    if any(state.state == "LOADING" for state in states.values()):
-        # A second call would only block another of its threads.
-        raise Busy(f"Triton at {replica.url} is still loading {wanted.model!r}")
+def command(replica: Replica, wanted: Expectation, load: Load) -> None:
     # A load that takes longer to fail than the call may last would otherwise be repeated for ever.
-    last = states.get(wanted.version)
-    if replica.unanswered.pop(wanted.model, None) == wanted.identity and last and last.failed:
-        raise _failed(replica, wanted, last.reason)
+    if replica.unanswered.get(wanted.model) == wanted.identity and not replica.is_loading(wanted.model):
+        del replica.unanswered[wanted.model]
+        last = replica.versions(wanted.model).get(wanted.version)
+        if last and last.failed:
+            raise _failed(replica, wanted, last.reason)
     try:
-        replica.load(wanted.model, timeout)
+        replica.load(load)
     except Refused as error:
         raise _failed(replica, wanted, str(error)) from None
     except Busy:
-        replica.unanswered[wanted.model] = wanted.identity
+        if wanted.model in replica.loads.running():
+            replica.unanswered.setdefault(wanted.model, wanted.identity)
         raise
+    replica.unanswered.pop(wanted.model, None)
     if not serves(replica, wanted):
         # NFS caches attributes, so a server can answer 200 without having seen the change.
         raise Busy(f"Triton at {replica.url} does not see version {wanted.version} on the volume yet")

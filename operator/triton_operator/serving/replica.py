@@ -1,35 +1,35 @@
-"""One Triton server, through its HTTP API."""
+"""One Triton server, through its API."""
 
 import json
-import threading
+import math
+import socket
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import urllib3
+from urllib3.connection import HTTPConnection
+
+from triton_operator.inspection.findings import Port
+from triton_operator.serving.errors import Busy, Down, Refused, Unreachable
+from triton_operator.serving.grpc_loader import GrpcLoader
+from triton_operator.serving.load_queue import Load, LoadQueue
 
 _QUICK_TIMEOUT = 2.0
 # A connection can land on the thread that a load is blocking; the next one lands on another.
 _QUICK_RETRIES = urllib3.Retry(total=2, connect=0, redirect=False, allowed_methods=None)
 _SILENCE_SECONDS = 5.0
 _CONNECT_TIMEOUT = 2.0
-# A load occupies one of Triton's few HTTP threads, which also answer inference.
-_CONCURRENT_LOADS = 2
+# The call of a load has no timeout, and must still end if the server's node vanishes.
+_SOCKET_OPTIONS = [
+    *HTTPConnection.default_socket_options,
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60),
+]
 # Longer than any model name that the operator accepts, so that unloading it changes nothing.
 _NO_SUCH_MODEL = "triton-operator-probe".ljust(250, "-")
-
-
-class Unreachable(Exception):
-    """No answer, which says nothing about the model."""
-
-
-class Busy(Unreachable):
-    """The server is there, but has not come to a verdict on the change yet."""
-
-
-class Refused(Exception):
-    """Triton's own error."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,16 @@ class VersionState:
 
 
 class Replica:
-    def __init__(self, url: str) -> None:
+    def __init__(self, address: str) -> None:
+        """`address` is that of the HTTP port. It may end in ?grpc=PORT."""
+        url, _, grpc_port = address.partition("?grpc=")
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        if "?" in url or (grpc_port and not (grpc_port.isdecimal() and 0 < int(grpc_port) < 1 << 16)):
+            raise ValueError(f"Triton's address {address!r} may end only in ?grpc=PORT.")
+        host = urlsplit(self.url).hostname or ""
+        host = f"[{host}]" if ":" in host else host
+        self._grpc = GrpcLoader(f"{host}:{grpc_port}") if grpc_port else None
+        self.loads = LoadQueue(self.url)
         self.confirmed: dict[str, str] = {}
         """By model, the identity of what this server was last seen to load."""
         self.unanswered: dict[str, str] = {}
@@ -52,9 +60,8 @@ class Replica:
         self.commanded: bool | None = None
         """Whether it took commands when it was last reached."""
         self.seen_polling = False
-        self._pool = urllib3.PoolManager(maxsize=32)
+        self._pool = urllib3.PoolManager(maxsize=32, socket_options=_SOCKET_OPTIONS)
         self._silent_until = 0.0
-        self._loads = threading.Semaphore(_CONCURRENT_LOADS)
 
     def request(
         self,
@@ -66,10 +73,10 @@ class Replica:
         timeout: float | None = None,
     ) -> urllib3.BaseHTTPResponse:
         """Without a timeout, the call is one that Triton answers at once and that is safe to repeat."""
-        unreachable = Unreachable(f"Triton at {self.url} is unreachable")
+        unreachable = f"Triton at {self.url} is unreachable"
         if timeout is None and time.monotonic() < self._silent_until:
-            raise unreachable
-        started = time.monotonic()
+            raise Unreachable(unreachable)
+        started, read = time.monotonic(), None if timeout == math.inf else timeout or _QUICK_TIMEOUT
         try:
             response = self._pool.request(
                 method,
@@ -77,7 +84,7 @@ class Replica:
                 body=body,
                 # A kept connection stays on one of Triton's threads, which a load may be blocking.
                 headers={"Connection": "close", **(headers or {})},
-                timeout=urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=timeout or _QUICK_TIMEOUT),
+                timeout=urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=read),
                 retries=False if timeout else _QUICK_RETRIES,
             )
         except urllib3.exceptions.ReadTimeoutError:
@@ -86,7 +93,8 @@ class Replica:
             if timeout is None and time.monotonic() - started >= _QUICK_TIMEOUT:
                 # Spares every other call of a pass the same wait.
                 self._silent_until = time.monotonic() + _SILENCE_SECONDS
-            raise unreachable from None
+                raise Unreachable(unreachable) from None
+            raise Down(unreachable) from None
         if response.status == 200:
             return response
         try:
@@ -115,9 +123,39 @@ class Replica:
             self.commanded = True
         return self.commanded
 
-    def load(self, model: str, timeout: float) -> None:
-        with self._loads:
-            self.request("POST", f"repository/models/{quote(model)}/load", timeout=timeout)
+    def load(self, load: Load) -> None:
+        """Has the server load a model, unless it is doing so already."""
+        ours = self.loads.running()
+        loading = {
+            model
+            for model, states in self.index().items()
+            if any(each.state == "LOADING" for each in states.values())
+        }
+        if load.model in loading:
+            # A second call would only block another of its threads.
+            raise Busy(f"Triton at {self.url} is still loading {load.model!r}")
+        self.loads.run(load, partial(self._call_load, load), loading - ours - self.loads.running())
+
+    def _call_load(self, load: Load) -> None:
+        if not (self._grpc and self._grpc.load(load.model, load.config)):
+            body = json.dumps({"parameters": {"config": load.config}}).encode() if load.config else None
+            self.request("POST", f"repository/models/{quote(load.model)}/load", body=body, timeout=math.inf)
+
+    def is_loading(self, model: str) -> bool:
+        """The index does not show the reload of a version that is served, but an open call does."""
+        return model in self.loads.running() or bool(self.versions_loading(model))
+
+    def versions_loading(self, model: str) -> set[int]:
+        return {number for number, version in self.versions(model).items() if version.state == "LOADING"}
+
+    def tensors(self, model: str, version: int) -> tuple[list[Port], list[Port]]:
+        """Gives the inputs and outputs of a loaded version, which Triton may have completed by itself."""
+        metadata = self._json("GET", f"models/{quote(model)}/versions/{version}")
+        inputs, outputs = (
+            [Port(each["name"], each["datatype"], tuple(each["shape"])) for each in metadata[role]]
+            for role in ("inputs", "outputs")
+        )
+        return inputs, outputs
 
     def unload(self, model: str) -> None:
         self.request("POST", f"repository/models/{quote(model)}/unload")

@@ -24,7 +24,7 @@ from triton_operator.sources.receipt import is_cheap_to_hash, load_receipt, save
 from triton_operator.sources.remote import changing, downloaded_bytes
 from triton_operator.sources.workdir import make_folders, prune
 
-__all__ = ["downloaded_bytes", "fetch"]
+__all__ = ["downloaded_bytes", "fetch", "fetch_object"]
 
 _OBJECTS, _UNPACKED, _JOURNAL, _RECEIPT = "objects", "unpacked", "journal", "receipt"
 # Small files wait on latency. Large ones fill the link with fewer lanes.
@@ -62,6 +62,15 @@ def fetch(
     if tree.root.name == _UNPACKED:
         shutil.rmtree(workdir / _OBJECTS)
     return tree
+
+
+def fetch_object(
+    source: Source, access: Access, listing: Listing, workdir: Path, cancel: Cancellation
+) -> Path:
+    """Fetches a single object as it is, even if it is an archive."""
+    client = Client(access, source.bucket, patient=True)
+    tree = _download(client, source, listing, workdir, (), lambda done, total: None, cancel)
+    return tree.root / listing.files[0].path
 
 
 def _download(

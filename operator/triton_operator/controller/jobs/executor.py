@@ -49,7 +49,9 @@ class JobExecutor:
         waiting: Callable[[str], None],
         cancel: Cancellation,
     ) -> Prepared:
-        if access is None:  # An ensemble without a source has nothing to pull or run.
+        if (
+            access is None or request.listing is None
+        ):  # An ensemble without a source has no model to pull or run.
             self.release(request.store)
             return self._local.prepare(request, access, progress, waiting, cancel)
         folder = request.store.job

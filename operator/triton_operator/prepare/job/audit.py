@@ -10,6 +10,7 @@ from triton_operator import modelconfig
 from triton_operator.api.spec import Check
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.inspection.exchanges import MAX_TENSOR_BYTES
 from triton_operator.modelconfig import lenient_parse
 from triton_operator.prepare.numbering import number_versions
 from triton_operator.prepare.run import Prepared, PrepareRequest
@@ -42,6 +43,10 @@ def audit(request: PrepareRequest, prepared: Prepared, cancel: Cancellation) -> 
         }
         kept = {name: originals[name] for name in os.listdir(store.staged_originals) if name in originals}
         _check_tree(store.staged_originals, kept, cancel)
+    if os.path.lexists(store.exchanges):
+        status = store.exchanges.lstat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > 2 * MAX_TENSOR_BYTES:
+            raise _reject("its requests for the trial are not a plain file of the usual size")
     members = tuple(sorted(modelconfig.members(lenient_parse(revision.config))))
     return replace(prepared, revision=replace(revision, members=members, marker=None, foreign=()))
 

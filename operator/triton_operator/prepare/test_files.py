@@ -1,0 +1,64 @@
+"""Reads the files that spec.tests name, and keeps them on the volume for the trial and the rollout."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+
+from triton_operator.api.spec import Spec
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import invalid_artifact
+from triton_operator.formats.folders import some_names, with_suffix
+from triton_operator.inspection.npz import MAX_FILE_BYTES, FileTest
+from triton_operator.repository import files, stored_tests
+from triton_operator.repository.store import ModelStore
+from triton_operator.repository.tree import SourceTree
+from triton_operator.sources.access import Access
+from triton_operator.sources.fetch import fetch_object
+from triton_operator.sources.listing import Listing
+
+
+def pull_test_files(
+    store: ModelStore,
+    spec: Spec,
+    listings: Mapping[str, Listing],
+    access: Access,
+    cancel: Cancellation,
+) -> None:
+    """Keeps the files that have a URI of their own. `listings` is by URI."""
+    for uri, listing in listings.items():
+        test = FileTest(
+            next(test for test in spec.tests if test.file == uri), stored_tests.path_of(store, uri)
+        )
+        if listing.size > MAX_FILE_BYTES:
+            raise test.too_large()
+        folder = store.staging / "test-file"
+        store.discard(folder)
+        _keep(test, fetch_object(spec.source_of(uri), access, listing, folder, cancel), cancel)
+
+
+def copy_test_files(store: ModelStore, spec: Spec, tree: SourceTree | None, cancel: Cancellation) -> None:
+    """Keeps the files that are part of the source, and drops those that no test names any more."""
+    present = tree.files if tree else {}
+    for test in spec.tests:
+        if not test.file or test.has_uri:
+            continue
+        path, kept = posixpath.normpath(test.file), FileTest(test, stored_tests.path_of(store, test.file))
+        if not tree or path not in present:
+            raise invalid_artifact(
+                f"Test {test.name!r} names the file {test.file}, which the source does not have. Of .npz it has "
+                f"{some_names(with_suffix(present, '.npz'))}. Give a path in the source, or an s3:// URI."
+            )
+        if present[path].size > MAX_FILE_BYTES:
+            raise kept.too_large()
+        _keep(kept, tree.root / path, cancel)
+    stored_tests.prune(store, spec.tests)
+
+
+def _keep(test: FileTest, pulled: Path, cancel: Cancellation) -> None:
+    FileTest(test.test, pulled).read()
+    test.path.parent.mkdir(parents=True, exist_ok=True)
+    partial = test.path.with_name(".partial")
+    files.copy_file(pulled, partial, cancel)
+    files.flush(partial)
+    os.rename(partial, test.path)

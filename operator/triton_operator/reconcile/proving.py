@@ -1,0 +1,94 @@
+"""The middle of an Update: plans the change, and proves it in a trial where there can be one."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from triton_operator.api.resource import TritonModel
+from triton_operator.errors import StallingError, TransientError
+from triton_operator.inspection.exchanges import Exchanges, read_exchanges
+from triton_operator.prepare.run import Prepared
+from triton_operator.reconcile import actions, replicas
+from triton_operator.reconcile.environment import Environment
+from triton_operator.reconcile.observe import Observation
+from triton_operator.reconcile.outcome import Activity
+from triton_operator.repository.record import Revision
+from triton_operator.rollout.attempts import Attempts
+from triton_operator.rollout.ensembles import protect_ensembles, tested_users
+from triton_operator.rollout.leftovers import end_trials
+from triton_operator.rollout.order import Change, plan_change
+from triton_operator.rollout.trial import Proof, Trial
+from triton_operator.rollout.trial_plan import plan_trial, why_no_trials, why_not_this_model
+from triton_operator.rollout.warmup import with_warmup, without_warmup
+
+
+@dataclass(frozen=True)
+class Prover:
+    resource: TritonModel
+    env: Environment
+    seen: Observation
+    old: Revision | None
+
+    def prove(self, prepared: Prepared) -> Change:
+        """Gives the change to roll out, with what its trial showed. Raises the trial's verdict."""
+        env, spec, fleet, new = self.env, self.resource.spec, self.env.runtime.fleet, prepared.revision
+        folder = env.store.staged if prepared.staged else env.store.live
+        excuse = why_no_trials(spec, fleet) or why_not_this_model(env.store.name, new, folder)
+        if excuse or not fleet:
+            return self._untried(new, f"Published without a trial, because {excuse}.")
+
+        exchanges = read_exchanges(env.store.exchanges)
+        if not prepared.generated or "modelWarmup" in (spec.config or {}):
+            exchanges = Exchanges(exchanges.requests)
+        warmed = with_warmup(new, exchanges.zeros) if exchanges.zeros else new
+        target = self._plan(warmed, proven=True).target
+        plan = plan_trial(self.old, target, self.seen.drift.damaged)
+        if self.old and not plan.versions:
+            end_trials(env.store, fleet)
+            same = replace(warmed, trial=self.old.trial, answers_made_up=self.old.answers_made_up)
+            return self._plan(same, proven=True)
+
+        status = replicas.InterimStatus(self.resource, env, actions.outcome_of(self.resource, self.seen))
+        status.show(Activity("Trying", f"Trying version {new.number} under a name that no client uses."))
+        with (
+            env.log.timed("trial", f"load and ask {list(plan.versions)}"),
+            replicas.kept_loaded(self.resource, env, self.seen, status),
+        ):
+            users = tested_users(env.runtime.volume, env.control_plane.still_claims, env.store.name)
+            proof = Trial(env.store, fleet, spec, target, plan, env.cancel).run(self.old, exchanges, users)
+            return self._after(proof, warmed if proof.takes_zeros else new)
+
+    def _untried(self, new: Revision, note: str) -> Change:
+        old, store, fleet = self.old, self.env.store, self.env.runtime.fleet
+        if old and not old.lacks(new) and without_warmup(old.config) == new.config:
+            new = replace(new, config=old.config)  # its warm-up is proven, and dropping that would reload it
+        if fleet:
+            Attempts(store, new).require_recovery(fleet)
+        end_trials(store, fleet)
+        return self._plan(replace(new, trial=note), proven=False)
+
+    def _after(self, proof: Proof, new: Revision) -> Change:
+        """Leaves out the older versions that failed, if a new one takes over from them and nothing pins them."""
+        new = replace(new, trial=proof.note, answers_made_up=proof.answers_made_up)
+        if not proof.unfit:
+            return self._plan(new, proven=True)
+        assert self.old
+        error = proof.unfit[max(proof.unfit)]
+        if proof.unfit.keys() & new.versions.keys():
+            raise error
+        if str(new.number) not in self.old.lacks(new):
+            advice = "Only an older version fails: set retainVersions to 1 to drop it."
+            raise StallingError(error.reason, f"{error} {advice}")
+        dropped = (
+            f"Version {', '.join(map(str, sorted(proof.unfit)))} fails under this config, and was removed."
+        )
+        try:
+            return self._plan(replace(new, trial=f"{proof.note} {dropped}"), proven=True, unfit=proof.unfit)
+        except TransientError as pinned:
+            raise StallingError(error.reason, f"{error} {pinned}") from None
+
+    def _plan(self, new: Revision, *, proven: bool, unfit: Collection[int] = ()) -> Change:
+        env, damaged, retain = self.env, self.seen.drift.damaged, self.resource.spec.retain_versions
+        mode = env.publisher.control_mode()
+        change = plan_change(self.old, new, damaged, retain, mode, proven=proven, unfit=unfit)
+        protect_ensembles(env.runtime.volume, env.control_plane.still_claims, env.store.name, change.target)
+        return change

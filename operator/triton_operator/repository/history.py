@@ -1,0 +1,87 @@
+"""A model's last changes, and the files that let an earlier revision be restored without its source.
+
+Those files are either still live, as a retained version's are, or in `originals` under their digests.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.repository import files
+from triton_operator.repository.record import Entry, Record, Revision, Rollout
+from triton_operator.repository.store import ModelStore
+
+LENGTH = 10
+
+
+def contents(record: Record) -> dict[str, Revision]:
+    """Gives the revisions that can be restored, by identity. The published one is the last."""
+    current = record.current.own_versions if record.current and record.current.versions else None
+    return record.restorable | ({current.identity: current} if current else {})
+
+
+def restorable_entries(record: Record) -> list[Entry]:
+    available = contents(record)
+    return [entry for entry in record.history if entry.content in available]
+
+
+def with_entry(record: Record, entry: Entry) -> Record:
+    """Appends an entry, unless it says the same as the last. Beyond the last ten, only restorable ones stay."""
+    last = record.history[-1] if record.history else None
+    if last and replace(entry, number=last.number, time=last.time) == last:
+        return record
+    number = max(entry.number, last.number + 1 if last else 1)
+    entry = replace(entry, number=number, time=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
+    entries = (*record.history, entry)
+    recent, available = entries[-LENGTH:], contents(record)
+    older = [each for each in entries[:-LENGTH] if each.content in available]
+    return replace(record, history=(*older[-LENGTH - len(available) :], *recent))
+
+
+def committed(store: ModelStore, record: Record, rollout: Rollout) -> Record:
+    """Gives the record of a verified rollout, after saving the displaced files that its history needs."""
+    target, entry = rollout.target, rollout.entry
+    earlier = contents(record)
+    changed = bool(target.versions) and list(earlier)[-1:] != [target.own_versions.identity]
+    earlier.pop(target.own_versions.identity, None)
+    wanted = list(earlier)[::-1][: rollout.retain - 1 if rollout.retain else None][::-1]
+    live, displaced = target.digests(), _displaced(store, record, rollout)
+    restorable = {
+        key: replace(earlier[key], marker=None, foreign=())
+        for key in wanted
+        if all(_keep(store, digest, displaced.get(digest)) for digest in earlier[key].digests() - live)
+    }
+    if restorable and store.originals.is_dir():
+        files.flush(store.originals)
+    record = replace(record, current=target, rollout=None, failure=None, restorable=restorable)
+    return with_entry(record, entry) if entry and (changed or not restorable_entries(record)) else record
+
+
+def _displaced(store: ModelStore, record: Record, rollout: Rollout) -> dict[str, Path]:
+    """Finds the old revision's files that the rollout moved out, by digest, if they are as they were recorded."""
+    homes: dict[str, Path] = {}
+    for swap in (swap for stage in rollout.stages for swap in stage.swaps):
+        homes.setdefault(swap.name, store.state / swap.old.home)
+    found = {}
+    for name, entries in (record.current.entries() if record.current else {}).items():
+        for path, entry in entries.items() if name in homes or "" in homes else ():
+            moved = homes[""] / path if "" in homes else homes[name] / Path(path).relative_to(name)
+            with suppress(OSError):
+                status = moved.lstat()
+                if (status.st_size, status.st_mtime_ns) == (entry.size, entry.mtime_ns):
+                    found[entry.digest] = moved
+    return found
+
+
+def _keep(store: ModelStore, digest: str, displaced: Path | None) -> bool:
+    """Links rather than moves, since until the record is written the rollout can still be undone."""
+    kept = store.originals / digest
+    if displaced and not kept.exists():
+        with suppress(OSError):  # a lack of room costs a revision, but must not fail the rollout
+            store.originals.mkdir(exist_ok=True)
+            files.link_or_copy(displaced, store.originals / ".partial", Cancellation())
+            os.rename(store.originals / ".partial", kept)
+    return kept.is_file()

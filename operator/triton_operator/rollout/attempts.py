@@ -1,0 +1,145 @@
+"""Counts the servers that a change has killed, so that it is not retried for ever.
+
+A load is written to the volume before Triton is asked, and struck off once the server has survived it. So the
+count also holds when the operator dies with the server.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from pydantic import TypeAdapter, ValidationError
+
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.repository import files
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.record import Revision
+from triton_operator.repository.store import ModelStore
+from triton_operator.serving.errors import Busy, Down, Unreachable
+from triton_operator.serving.fleet import Fleet
+from triton_operator.serving.replica import Replica
+
+_MAX_DEATHS = 2
+
+
+class ServerDied(TransientError):
+    """The server may have died for another cause, so the change gets one more try."""
+
+    def __init__(self, url: str | None) -> None:
+        super().__init__(
+            Reason.LOAD_PENDING,
+            f"Triton at {url} stopped while it was loading or running this change. "
+            "The change is tried once more when that server is back.",
+        )
+
+
+class KillsServer(StallingError):
+    def __init__(self, url: str | None) -> None:
+        super().__init__(
+            Reason.LOAD_FAILED,
+            f"Triton stopped twice while it was loading or running this change, last at {url}. The model crashes "
+            "it, hangs it or needs more memory than it has; the server's log from before the restart tells which.",
+        )
+
+
+@dataclass(frozen=True)
+class _Stored:
+    change: str
+    replica: str | None = None
+    unfinished: list[str] = field(default_factory=list)
+    """The loads that were started and not survived, each as often as it was."""
+
+
+@cache
+def _adapter() -> TypeAdapter[_Stored]:
+    return TypeAdapter(_Stored)
+
+
+class Attempts:
+    """The loads of one change."""
+
+    def __init__(self, store: ModelStore, target: Revision) -> None:
+        self._store, self._path = store, store.attempts
+        self._stored = _Stored(hash_value([target.spec_digest, target.origin]))
+        with suppress(FileNotFoundError, ValidationError):
+            stored = _adapter().validate_json(self._path.read_bytes())
+            if stored.change == self._stored.change:
+                self._stored = stored
+
+    @property
+    def suspect(self) -> str | None:
+        """The replica that was given a load and was not seen to survive it. The next try goes to the same."""
+        return self._stored.replica if self._stored.unfinished else None
+
+    def require_recovery(self, fleet: Fleet) -> None:
+        """Raises while that replica is down, since the change must not go on to kill the others."""
+        for replica in fleet.replicas:
+            if replica.url == self.suspect and not _answers(replica):
+                raise self._death()
+
+    @contextmanager
+    def watching(self, load: str, replica: Replica, *, outlasts_call: bool = False) -> Iterator["_Attempt"]:
+        """Surrounds a load and the requests that follow it. One that `outlasts_call` stays counted after a timeout."""
+        try:
+            yield _Attempt(self, load, replica)
+        except Down as error:
+            if load not in self._stored.unfinished:
+                raise
+            if not _answers(replica):
+                raise self._death() from None
+            raise Busy(str(error)) from None  # a proxy cut the call, or the server is back already
+        except KillsServer:
+            raise
+        except Exception as error:
+            if not outlasts_call or isinstance(error, StallingError):
+                self._survived(load)
+            raise
+        self._survived(load)
+
+    def started(self, load: str, replica: Replica) -> None:
+        if len(self._stored.unfinished) >= _MAX_DEATHS:
+            raise KillsServer(self._stored.replica)
+        self._write(replace(self._stored, replica=replica.url, unfinished=[*self._stored.unfinished, load]))
+
+    def _survived(self, load: str) -> None:
+        if load in self._stored.unfinished:
+            self._write(
+                replace(self._stored, unfinished=[each for each in self._stored.unfinished if each != load])
+            )
+
+    def _death(self) -> ServerDied | KillsServer:
+        kind = KillsServer if len(self._stored.unfinished) >= _MAX_DEATHS else ServerDied
+        return kind(self._stored.replica)
+
+    def _write(self, stored: _Stored) -> None:
+        if stored.unfinished:
+            self._store.with_room(lambda: self._path.parent.mkdir(exist_ok=True))
+            self._store.with_room(
+                lambda: files.write_atomically(self._path, _adapter().dump_json(stored).decode())
+            )
+        else:
+            self._path.unlink(missing_ok=True)
+        self._stored = stored
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    attempts: Attempts
+    load: str
+    replica: Replica
+
+    @property
+    def alone(self) -> bool:
+        return self.attempts.suspect is not None
+
+    def start(self) -> None:
+        self.attempts.started(self.load, self.replica)
+
+
+def _answers(replica: Replica) -> bool:
+    try:
+        replica.takes_commands()
+    except Unreachable:
+        return False
+    return True

@@ -1,0 +1,188 @@
+"""Proves a change on one replica, under a name that no client uses, before anything is published.
+
+Each version that the change will load gets a trial of its own, because Triton can segfault when one version of a
+model fails while another loads. The newest is also put in the place of the model in each ensemble that uses it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from google.protobuf import json_format
+
+from triton_operator.api.spec import Check, Spec
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import ModelError, Reason, StallingError
+from triton_operator.inspection.exchanges import Exchanges
+from triton_operator.modelconfig import ModelConfig, lenient_parse
+from triton_operator.repository import stored_tests, trial_folders
+from triton_operator.repository.record import Revision
+from triton_operator.repository.store import ModelStore
+from triton_operator.rollout.attempts import Attempts, KillsServer
+from triton_operator.rollout.ensembles import User, rewired
+from triton_operator.rollout.leftovers import end_trials
+from triton_operator.rollout.trial_plan import TrialPlan
+from triton_operator.rollout.trial_requests import Loaded, ask_unseen, replay
+from triton_operator.rollout.warmup import without_warmup
+from triton_operator.serving import loading
+from triton_operator.serving.errors import Busy, Unreachable
+from triton_operator.serving.fleet import Fleet, pending
+from triton_operator.serving.inference import run_tests
+from triton_operator.serving.load_queue import MAX_TRIALS, Attempt, Load
+from triton_operator.serving.loading import Expectation
+from triton_operator.serving.replica import Replica
+
+_MAX_NOTE = 1000
+
+
+@dataclass(frozen=True)
+class Proof:
+    note: str
+    takes_zeros: bool
+    """Every version that loaded answered the request of a warm-up."""
+    answers_made_up: bool
+    unfit: dict[int, StallingError]
+    """The older versions that do not load under the new config."""
+
+
+class Trial:
+    def __init__(
+        self,
+        store: ModelStore,
+        fleet: Fleet,
+        spec: Spec,
+        target: Revision,
+        plan: TrialPlan,
+        cancel: Cancellation,
+    ) -> None:
+        self._store, self._fleet, self._spec, self._cancel = store, fleet, spec, cancel
+        self._target, self._plan = target, plan
+        self._attempts = Attempts(store, target)
+        self._content = replace(target, config=without_warmup(target.config))
+
+    def run(self, old: Revision | None, exchanges: Exchanges, users: list[User]) -> Proof:
+        """Raises the verdict, or LoadPending while there is none. Then a load that is slow is left running."""
+        self._attempts.require_recovery(self._fleet)
+        end_trials(self._store, self._fleet, keep=frozenset(map(self._name, self._plan.versions)))
+        try:
+            proof = self._prove(self._choose_replica(), old, exchanges, users)
+        except Unreachable as error:
+            raise pending(f"The trial has no result yet. {error}") from None
+        except StallingError:
+            end_trials(self._store, self._fleet)
+            raise
+        end_trials(self._store, self._fleet)  # before publishing, since unlinking a live file reloads it
+        return proof
+
+    def _choose_replica(self) -> Replica:
+        def rank(replica: Replica) -> tuple[bool, bool]:
+            return replica.url != self._attempts.suspect, len(replica.loads.overdue()) >= MAX_TRIALS
+
+        replica = min(self._fleet.reachable(), key=rank)
+        if not replica.commanded:
+            raise Busy(f"Triton at {replica.url} has just come up, and polls")
+        return replica
+
+    def _prove(
+        self, replica: Replica, old: Revision | None, exchanges: Exchanges, users: list[User]
+    ) -> Proof:
+        notes: list[str] = []
+        takes_zeros, made_up, unfit = True, bool(old and old.answers_made_up), {}
+        for version in self._plan.versions:
+            try:
+                with self._loaded(replica, version) as loaded:
+                    if version == self._target.number:
+                        made_up, notes = self._examine_newest(loaded, old, exchanges)
+                        notes += self._test_ensembles(loaded, users)
+                    takes_zeros &= exchanges.zeros is not None and loaded.answers(exchanges.zeros)
+            except StallingError as error:
+                if version == self._target.number or isinstance(error, KillsServer):
+                    raise
+                unfit[version] = error
+        return Proof(" ".join(["Passed a trial on Triton.", *notes])[:_MAX_NOTE], takes_zeros, made_up, unfit)
+
+    def _examine_newest(
+        self, loaded: Loaded, old: Revision | None, exchanges: Exchanges
+    ) -> tuple[bool, list[str]]:
+        spec, made_up, note = self._spec, False, None
+        tests = stored_tests.with_files(self._store, spec.tests_in_force)
+        run_tests(
+            loaded.replica, loaded.name, loaded.version, tests, finite=Check.FINITE not in spec.skip_checks
+        )
+        if exchanges.requests:
+            replay(loaded, exchanges.requests, spec)
+            compared = (
+                " as it did in the operator" if any(each.outputs for each in exchanges.requests) else ""
+            )
+            note = f"It answered {len(exchanges.requests)} request(s){compared}."
+        elif not self._target.inspection_key:
+            made_up, note = ask_unseen(loaded, spec, self._target, old)
+        notes = [f"It passed {len(tests)} test(s)." if tests else None, note]
+        return made_up, [each for each in notes if each] or [
+            "It loaded, but was sent no request: give it spec.tests."
+        ]
+
+    def _test_ensembles(self, member: Loaded, users: list[User]) -> list[str]:
+        """Loads a copy of each ensemble that is wired to the trial, inner ones first, and runs its tests."""
+        replica, stand_ins = member.replica, {self._store.name: (member.name, member.version)}
+        tested = []
+        for user in users:
+            if (config := rewired(user.config, stand_ins)) is None:
+                continue
+            name = trial_folders.name_for(self._store.name, [member.name, user.name])
+            trial_folders.create(self._store, name, self._cancel, empty=[str(user.version)])
+            try:
+                self._load(replica, name, user.version, config, None)
+                run_tests(replica, name, user.version, user.tests)
+            except StallingError as error:
+                raise StallingError(
+                    Reason.TRIAL_FAILED,
+                    f"This would break the ensemble {user.name!r} (TritonModel {user.owner}). "
+                    f"{error.message.replace(name, user.name)} If the new answers are right, "
+                    "change that ensemble's tests first.",
+                ) from None
+            stand_ins[user.name] = (name, user.version)
+            tested += [repr(user.name)] if user.tests else []
+        return [f"It passed the tests of the ensemble {', '.join(tested)}."] if tested else []
+
+    @contextmanager
+    def _loaded(self, replica: Replica, version: int) -> Iterator[Loaded]:
+        name, plan = self._name(version), self._plan
+        live = {entry for entry in plan.live if (self._store.live / entry).exists()}
+        trial_folders.create(
+            self._store, name, self._cancel, staged=plan.staged, live=live, copied=plan.copied
+        )
+        try:
+            with self._attempts.watching(name, replica, outlasts_call=True) as attempt:
+                if version not in replica.ready_versions(name):
+                    config = lenient_parse(self._content.config)
+                    self._load(replica, name, version, config, attempt)
+                try:
+                    yield Loaded(replica, name, version)
+                except Busy as error:
+                    replica.takes_commands()  # a server that is paused says nothing about the model
+                    raise StallingError(
+                        Reason.TRIAL_FAILED, f"A request of the trial hangs: {error}."
+                    ) from None
+        except ModelError as error:
+            error.message = error.message.replace(name, self._store.name)
+            raise
+
+    def _load(
+        self, replica: Replica, name: str, version: int, config: ModelConfig, attempt: Attempt | None
+    ) -> None:
+        named = ModelConfig()
+        named.CopyFrom(config)
+        named.name = name
+        named.version_policy.specific.versions[:] = [version]
+        text = json_format.MessageToJson(named, preserving_proto_field_name=True)
+        try:
+            load = Load(name, self._fleet.load_timeout, self._cancel, text, attempt)
+            loading.command(replica, Expectation(name, (version,), name), load)
+        except StallingError as error:
+            # Triton 2.51 reports that it cannot read a member's config, and serves the ensemble all the same.
+            if attempt or isinstance(error, KillsServer) or version not in replica.ready_versions(name):
+                raise
+
+    def _name(self, version: int) -> str:
+        return trial_folders.name_for(self._store.name, [self._content.identity, version])

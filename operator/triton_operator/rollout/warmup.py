@@ -1,0 +1,37 @@
+"""Has Triton run a model before its first request, which would otherwise be many times slower than later ones.
+
+A warm-up that fails can kill the server. So a config gets one only for versions that answered the very same
+request in a trial.
+"""
+
+from dataclasses import replace
+
+from triton_operator.inspection.exchanges import Exchange
+from triton_operator.modelconfig import ModelConfig, edit, lenient_parse
+from triton_operator.repository.record import Revision
+
+_NAME = "triton-operator"
+_RUNS = 2
+
+
+def with_warmup(revision: Revision, zeros: Exchange) -> Revision:
+    config = ModelConfig()
+    config.CopyFrom(lenient_parse(revision.config))
+    batched = config.max_batch_size > 0
+    inputs = {
+        each.name: {"data_type": f"TYPE_{each.data_type}", "dims": each.shape[batched:], "zero_data": True}
+        for each in zeros.inputs
+    }
+    rows = zeros.inputs[0].shape[0] if batched else 1
+    config.model_warmup.add(name=_NAME, batch_size=rows, inputs=inputs, count=_RUNS)
+    return replace(revision, config=edit(revision.config, config))
+
+
+def without_warmup(text: str) -> str:
+    """Takes the operator's warm-up out of a config, and leaves any of the user's."""
+    if [sample.name for sample in lenient_parse(text).model_warmup] != [_NAME]:
+        return text
+    config = ModelConfig()
+    config.CopyFrom(lenient_parse(text))
+    config.ClearField("model_warmup")
+    return edit(text, config).rstrip("\n") + "\n"

@@ -1,0 +1,58 @@
+"""Loads a model over gRPC. There Triton gives a load a thread of its own, and so no request waits for it."""
+
+import logging
+import time
+from typing import Any
+
+from triton_operator.serving.errors import Down, Refused
+
+logger = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 2.0
+_RETRY_SECONDS = 60.0
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    # A shared connection would remember that the server was down, and wait before it tried again.
+    ("grpc.use_local_subchannel_pool", 1),
+    # Finds a node that vanished during a load. Triton drops a client that pings more often than every 5 minutes.
+    ("grpc.keepalive_time_ms", 360_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class GrpcLoader:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._closed_until = 0.0
+
+    def load(self, model: str, config: str | None) -> bool:
+        """Blocks until the load ends. Gives False, having done nothing, if the port is closed or restricted."""
+        if time.monotonic() < self._closed_until:
+            return False
+        import grpc  # type: ignore[import-untyped]
+        from tritonclient.grpc import service_pb2, service_pb2_grpc  # type: ignore[import-untyped]
+
+        with grpc.insecure_channel(self._address, _OPTIONS) as channel:
+            server = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            try:
+                # Triton restricts the calls on its repository together. This one answers at once, with an error.
+                server.RepositoryIndex(
+                    service_pb2.RepositoryIndexRequest(repository_name="?"), _PROBE_SECONDS
+                )
+            except grpc.RpcError as error:
+                if error.code() is not grpc.StatusCode.UNIMPLEMENTED:
+                    logger.warning(
+                        "Loading over HTTP, since gRPC at %s says: %s", self._address, error.details()
+                    )
+                    self._closed_until = time.monotonic() + _RETRY_SECONDS
+                    return False
+            parameters: dict[str, Any] = {"config": {"string_param": config}} if config else {}
+            try:
+                server.RepositoryModelLoad(
+                    service_pb2.RepositoryModelLoadRequest(model_name=model, parameters=parameters)
+                )
+            except grpc.RpcError as error:
+                if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    raise Down(f"The load at {self._address} broke off: {error.details()}") from None
+                raise Refused(error.details()) from None
+        return True
