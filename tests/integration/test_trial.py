@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +11,16 @@ import torch
 
 from dev.backends import custom
 from dev.process import wait_until
-from dev.samples import FAIL_ON_LOAD, ask, ensemble_around, expecting, offset, python_scaler
+from dev.samples import (
+    FAIL_ON_LOAD,
+    ask,
+    ensemble_around,
+    expecting,
+    offset,
+    python_scaler,
+    torchscript_scaler,
+)
+from tests.support.awkward import CASES
 from tests.support.examining import onnx_model
 from tests.support.models import contents, leftovers, message, reason, snapshot, trials, versions_on_disk
 from triton_operator.modelconfig import parse
@@ -225,6 +235,42 @@ def test_a_proven_model_is_warmed_up_and_takes_large_requests(pipeline, triton, 
 
     pipeline.publish("m", uri, config={"modelWarmup": []})
     assert triton.config("m")["model_warmup"] == []
+
+
+def test_a_bundled_config_gets_a_warm_up_but_no_reload_for_it(pipeline, triton):
+    config = python_scaler(1)["config.pbtxt"].replace(b'backend: "python"', b"# mine")
+    uri = pipeline.upload("m", {"config.pbtxt": config, "model.pt": torchscript_scaler(1)})
+    pipeline.publish("m", uri, skipChecks=["Trial"])
+    before = snapshot(pipeline.repository)
+    pipeline.publish("m", uri)
+    assert snapshot(pipeline.repository) == before
+
+    pipeline.bucket.put("m/model.pt", torchscript_scaler(2))
+    pipeline.publish("m", uri)
+    assert (len(triton.config("m")["model_warmup"]), ask(triton, "m")) == (1, 2)
+    assert "# mine" in (pipeline.repository / "m/config.pbtxt").read_text()
+    loads = triton.log().count("loading: .trial")
+    pipeline.publish("m", uri, retainVersions=3)
+    assert (len(triton.config("m")["model_warmup"]), triton.log().count("loading: .trial")) == (1, loads)
+
+
+@pytest.mark.slow
+def test_every_awkward_model_passes_its_trial_and_its_warm_up(pipeline, triton, tmp_path):
+    for name, case in CASES.items():
+        case.save(tmp_path / "upload")
+        pipeline.bucket.put(name, tmp_path / "upload")
+        pipeline.declare(name, pipeline.bucket.uri(name), exampleInputs=case.examples)
+
+    def publish(name):
+        status = pipeline.again(name)
+        assert "as it did in the operator" in (status.notes or [message(status)])[-1], name
+        takes_text = any(each.data_type == "STRING" for each in status.signature.inputs)
+        takes_zeros = not takes_text and name != "packed-sequence"  # whose lengths may not be 0
+        assert len(triton.config(name)["model_warmup"]) == takes_zeros, name
+        triton.unload(name)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(publish, CASES))
 
 
 class NoZerosThere(torch.nn.Module):

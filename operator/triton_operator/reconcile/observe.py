@@ -148,7 +148,7 @@ def read_source(
     access = resolve_access(source, secret, policy) if source else None
     listing = list_source(source, access, limits, cancel) if source and access else None
     test_files = {}
-    for uri in {test.file for test in spec.tests if test.file and test.has_uri}:
+    for uri in sorted({test.file for test in spec.tests if test.file and test.has_uri}):
         access = resolve_access(
             spec.source_of(uri), secret, policy
         )  # which also checks that the bucket is allowed

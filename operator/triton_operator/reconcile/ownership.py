@@ -49,9 +49,8 @@ def unowned(store: ModelStore) -> StallingError:
 
 def recognise(found: Revision, wanted: Revision, store: ModelStore, *, generated: bool) -> Revision:
     """Claims a directory that holds just what would be published: its record was lost, or it was retained."""
-    theirs, ours = (
-        _essentials(each.config) if generated else lenient_parse(each.config) for each in (found, wanted)
-    )
+    read = _essentials if generated else lenient_parse
+    theirs, ours = read(without_warmup(found.config)), read(wanted.config)
     same_config = found.config == wanted.config or (ours.ByteSize() and ours == theirs)
     if found.lacks(wanted) or not same_config or found.number != wanted.number:
         raise unowned(store)
@@ -59,9 +58,9 @@ def recognise(found: Revision, wanted: Revision, store: ModelStore, *, generated
 
 
 def _essentials(generated: str) -> ModelConfig:
-    """Leaves out of a generated config what a trial adds, and what format 1's release generated otherwise."""
+    """Leaves out of a generated config what format 1's release generated otherwise."""
     config = ModelConfig()
-    config.CopyFrom(lenient_parse(without_warmup(generated)))
+    config.CopyFrom(lenient_parse(generated))
     config.max_batch_size = min(config.max_batch_size, GATHERED_ROWS)
     if list(config.dynamic_batching.preferred_batch_size) == [GATHERED_ROWS]:
         config.dynamic_batching.ClearField("preferred_batch_size")

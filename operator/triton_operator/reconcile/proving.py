@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from triton_operator.api.resource import TritonModel
 from triton_operator.errors import StallingError, TransientError
 from triton_operator.inspection.exchanges import Exchanges, read_exchanges
+from triton_operator.modelconfig import lenient_parse, signature_of
 from triton_operator.prepare.run import Prepared
 from triton_operator.reconcile import actions, replicas
 from triton_operator.reconcile.environment import Environment
@@ -15,10 +16,10 @@ from triton_operator.repository.record import Revision
 from triton_operator.rollout.attempts import Attempts
 from triton_operator.rollout.ensembles import protect_ensembles, tested_users
 from triton_operator.rollout.leftovers import end_trials
-from triton_operator.rollout.order import Change, plan_change
+from triton_operator.rollout.order import Change, ControlMode, plan_change
 from triton_operator.rollout.trial import Proof, Trial
-from triton_operator.rollout.trial_plan import plan_trial, why_no_trials, why_not_this_model
-from triton_operator.rollout.warmup import with_warmup, without_warmup
+from triton_operator.rollout.trial_plan import TrialPlan, plan_trial, why_no_trials, why_not_this_model
+from triton_operator.rollout.warmup import keeping_warmup, with_warmup
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,29 @@ class Prover:
     def prove(self, prepared: Prepared) -> Change:
         """Gives the change to roll out, with what its trial showed. Raises the trial's verdict."""
         env, spec, fleet, new = self.env, self.resource.spec, self.env.runtime.fleet, prepared.revision
+        same = keeping_warmup(new, self.old) if self.old and self._may_warm_up(new) else new
+        if self.old and self.old.versions and not self._plan_trial(same)[1].versions:
+            # Triton is given nothing that it has not had, so there is nothing to try.
+            end_trials(env.store, fleet)
+            return self._plan(
+                replace(same, trial=self.old.trial, answers_made_up=self.old.answers_made_up), proven=True
+            )
         folder = env.store.staged if prepared.staged else env.store.live
         excuse = why_no_trials(spec, fleet) or why_not_this_model(env.store.name, new, folder)
         if excuse or not fleet:
-            return self._untried(new, f"Published without a trial, because {excuse}.")
+            if fleet:
+                Attempts(env.store, new).require_recovery(fleet)
+            end_trials(env.store, fleet)
+            return self._plan(
+                replace(new, trial=f"Published without a trial, because {excuse}."), proven=False
+            )
 
         exchanges = read_exchanges(env.store.exchanges)
-        if not prepared.generated or "modelWarmup" in (spec.config or {}):
+        if not self._may_warm_up(new):
             exchanges = Exchanges(exchanges.requests)
         warmed = with_warmup(new, exchanges.zeros) if exchanges.zeros else new
-        target = self._plan(warmed, proven=True).target
-        plan = plan_trial(self.old, target, self.seen.drift.damaged)
-        if self.old and not plan.versions:
-            end_trials(env.store, fleet)
-            same = replace(warmed, trial=self.old.trial, answers_made_up=self.old.answers_made_up)
-            return self._plan(same, proven=True)
-
+        target, plan = self._plan_trial(warmed)
+        protect_ensembles(env.runtime.volume, env.control_plane.still_claims, env.store.name, target)
         status = replicas.InterimStatus(self.resource, env, actions.outcome_of(self.resource, self.seen))
         status.show(Activity("Trying", f"Trying version {new.number} under a name that no client uses."))
         with (
@@ -57,14 +65,16 @@ class Prover:
             proof = Trial(env.store, fleet, spec, target, plan, env.cancel).run(self.old, exchanges, users)
             return self._after(proof, warmed if proof.takes_zeros else new)
 
-    def _untried(self, new: Revision, note: str) -> Change:
-        old, store, fleet = self.old, self.env.store, self.env.runtime.fleet
-        if old and not old.lacks(new) and without_warmup(old.config) == new.config:
-            new = replace(new, config=old.config)  # its warm-up is proven, and dropping that would reload it
-        if fleet:
-            Attempts(store, new).require_recovery(fleet)
-        end_trials(store, fleet)
-        return self._plan(replace(new, trial=note), proven=False)
+    def _may_warm_up(self, new: Revision) -> bool:
+        """Not over the user's own, nor where Triton completes the config and so decides on the batch axis."""
+        config = lenient_parse(new.config)
+        chosen = config.model_warmup or "modelWarmup" in (self.resource.spec.config or {})
+        return signature_of(config).is_known and not chosen
+
+    def _plan_trial(self, new: Revision) -> tuple[Revision, TrialPlan]:
+        damaged, retain = self.seen.drift.damaged, self.resource.spec.retain_versions
+        target = plan_change(self.old, new, damaged, retain, ControlMode.EXPLICIT, proven=True).target
+        return target, plan_trial(self.old, target, damaged)
 
     def _after(self, proof: Proof, new: Revision) -> Change:
         """Leaves out the older versions that failed, if a new one takes over from them and nothing pins them."""

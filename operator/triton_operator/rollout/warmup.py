@@ -27,6 +27,16 @@ def with_warmup(revision: Revision, zeros: Exchange) -> Revision:
     return replace(revision, config=edit(revision.config, config))
 
 
+def keeping_warmup(new: Revision, old: Revision) -> Revision:
+    """Carries the operator's warm-up over, for a change that is to reload nothing."""
+    if without_warmup(old.config) == old.config:
+        return new
+    config = ModelConfig()
+    config.CopyFrom(lenient_parse(new.config))
+    config.model_warmup.extend(lenient_parse(old.config).model_warmup)
+    return replace(new, config=edit(new.config, config))
+
+
 def without_warmup(text: str) -> str:
     """Takes the operator's warm-up out of a config, and leaves any of the user's."""
     if [sample.name for sample in lenient_parse(text).model_warmup] != [_NAME]:
