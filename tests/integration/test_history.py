@@ -109,6 +109,14 @@ def test_refusals_are_listed_once_and_push_out_no_restorable_revision(pipeline):
     assert pipeline.publish("m", uri, rollbackTo=1).version == 1
 
 
+def test_a_number_that_a_rollback_took_away_goes_to_no_other_content(pipeline):
+    for factor in (1, 2):
+        pipeline.publish("m", uri := overwrite(pipeline, factor))
+    pipeline.publish("m", uri, rollbackTo=1)
+    assert pipeline.publish("m", overwrite(pipeline, 1), config=offset(1)).versions == [1]
+    assert pipeline.publish("m", overwrite(pipeline, 3)).versions == [1, 3]
+
+
 def test_a_repair_or_an_edit_that_changes_nothing_is_no_revision(pipeline):
     history = pipeline.publish("m", uri := overwrite(pipeline, 1)).history
     (pipeline.repository / "m/1/model.py").unlink()

@@ -57,7 +57,15 @@ REFUSED = {
     "a version that does not load": (2, {"on_load": FAIL_ON_LOAD}, {}, "LoadFailed", "weights are no good"),
     "a config that does not load": (1, {}, {"config": offset("x")}, "LoadFailed", "could not convert"),
     "NaN": ("float('nan')", {}, {}, "TrialFailed", "add Finite to spec.skipChecks"),
-    "an error for each request": ("undefined", {}, {}, "TrialFailed", "the served version answered it"),
+    "an error for each request": ("undefined", {}, {}, "TrialFailed", "The served version answered it"),
+    "another type": ("__import__('numpy').ones(3)", {}, {}, "TrialFailed", "is FP64 [1, 3], not FP32 [1, 3]"),
+    "one row only": (
+        "x.reshape(1, 3)",
+        {},
+        {},
+        "TrialFailed",
+        "x FP32 [3, 3] to version 2 of made-up values fails",
+    ),
 }
 
 
@@ -85,7 +93,7 @@ def test_a_trial_copies_no_file_and_a_starting_server_does_not_load_it(
         f"        open({str(diary)!r}, 'a').write(f\"{{args['model_name'][:6]}}:{{inode}} \")\n"
         f"        while 'offset' in parameters and not os.path.exists({str(gate)!r}): time.sleep(0.05)"
     )
-    uri = pipeline.upload("m", python_scaler(1, on_load=look) | {"weights": b"w"})
+    uri = pipeline.upload("m", python_scaler(1, on_load=look) | {"weights": bytes(2 << 20)})
     pipeline.publish("m", uri)
     inode = (pipeline.repository / "m/1/weights").stat().st_ino
     pipeline.restart()
@@ -112,7 +120,7 @@ def test_a_version_and_its_config_go_in_together(pipeline, triton):
         "m", source(pipeline, 2, on_load="assert 'offset' in parameters"), config=offset(10)
     )
     assert (status.versions, ask(triton, "m"), ask(triton, "m", 1)) == ([1, 2], 12, 11)
-    assert status.notes[-1] == "Passed a trial on Triton. It answered a request of all ones."
+    assert status.notes[-1] == "Passed a trial on Triton. It answered 2 request(s) of made-up values."
 
 
 def test_an_older_version_that_fails_under_a_new_config_is_never_reloaded(pipeline, triton):
@@ -153,6 +161,52 @@ def test_a_member_that_breaks_an_ensemble_is_refused_until_its_tests_agree(pipel
     assert "the ensemble 'outer'" in pipeline.again("m").notes[-1]
     assert pipeline.again("outer").holds("Ready")
     assert (ask(triton, "outer"), ask(triton, "pinned")) == (2, 1)
+
+
+def test_every_version_that_changes_is_asked_also_through_an_ensemble_that_pins_it(pipeline, triton):
+    def mirrored(first):
+        files = {
+            f"{number}/model.py": python_scaler(factor)["model.py"] for number, factor in ((1, first), (2, 2))
+        }
+        return pipeline.upload("m", files | {"config.pbtxt": python_scaler(1)["config.pbtxt"]})
+
+    pipeline.publish("m", mirrored(1))
+    assert "to version 1 of made-up values" in message(
+        pipeline.apply("m", mirrored("float('nan')")), "Stalled"
+    )
+    pipeline.publish("e", None, config=ensemble_around("m", version=1), tests=expecting(1))
+    assert "the ensemble 'e'" in message(pipeline.apply("m", mirrored(1), config=offset(5)), "Stalled")
+    assert ask(triton, "e") == 1
+
+
+def test_a_refused_edit_of_an_ensemble_and_its_tests_block_no_member_and_no_rollback(pipeline, triton):
+    pipeline.publish("m", source(pipeline, 1))
+    pipeline.publish("e", None, config=ensemble_around("m"), tests=expecting(1))
+    for factor, tests in (("1.0", expecting(1, "typo")), ("1.00", [{"name": "t", "file": "typo.npz"}])):
+        assert pipeline.apply("e", None, config=ensemble_around("m"), tests=tests).holds("Stalled")
+        assert "the ensemble 'e'" in pipeline.publish("m", source(pipeline, factor)).notes[-1]
+
+    pipeline.apply("e", None, config=ensemble_around("m"), tests=expecting(2))
+    examples = [{"name": "x", "dataType": "FP32", "shape": [1, 4], "data": [1] * 4}]
+    pipeline.publish("m", source(pipeline, 2))
+    pipeline.publish("m", source(pipeline, 2), rollbackTo=3, exampleInputs=examples)
+    assert ask(triton, "e") == 1
+
+
+def test_made_up_values_suit_a_z_score_and_a_first_version_may_reject_them(pipeline, triton):
+    pipeline.publish("z", source(pipeline, "(1 / x.std())"))
+    assert (
+        "But the request x FP32 [1, 3]" in pipeline.publish("picky", source(pipeline, "undefined")).notes[-1]
+    )
+    assert "NaN or infinity" in message(pipeline.apply("nan", source(pipeline, "float('nan')")), "Stalled")
+
+
+def test_a_trial_writes_nothing_into_the_served_version(pipeline, triton):
+    write = "import os; open(os.path.dirname(__file__) + '/cache', 'w').write(str(self.offset))"
+    pipeline.publish("m", uri := source(pipeline, 1, on_load=write), tests=expecting(1))
+    before = snapshot(pipeline.repository / "m")
+    assert reason(pipeline.apply("m", uri, config=offset(5), tests=expecting(1))) == "TestFailed"
+    assert snapshot(pipeline.repository / "m") == before
 
 
 def test_a_new_wiring_of_an_ensemble_is_tried_unseen(pipeline, triton):
@@ -206,7 +260,10 @@ class OnlyHere(torch.nn.Module):
 
 @pytest.mark.parametrize(
     ("fails", "cause"),
-    [(True, "x FP32 [3, 3] fails, although it ran in the operator"), (False, "gets another answer")],
+    [
+        (True, "x FP32 [3, 3] to version 1 fails, although it ran in the operator"),
+        (False, "gets another answer"),
+    ],
 )
 def test_what_only_the_backend_shows_is_found_in_the_trial(pipeline, triton, fails, cause):
     uri = put_module(pipeline, "m.pt", torch.jit.script(OnlyHere(fails)))
@@ -354,11 +411,14 @@ def test_a_test_file_is_read_from_the_source_or_a_uri_and_watched(pipeline, trit
 def test_an_ensembles_test_file_judges_its_member(pipeline, triton):
     ones = np.ones((1, 3), np.float32)
     wiring = b"""platform: "ensemble" max_batch_size: 8
-        input { name: "x" data_type: TYPE_FP32 dims: 3 } output { name: "output" data_type: TYPE_FP32 dims: 3 }
+        input { name: "x" data_type: TYPE_FP32 dims: 3 } output { name: "output" data_type: TYPE_FP32 dims: 3
+          label_filename: "labels" }
         ensemble_scheduling { step { model_name: "m" model_version: -1
           input_map { key: "x" value: "x" } output_map { key: "output" value: "output" } } }"""
     pipeline.publish("m", source(pipeline, 1))
-    uri = pipeline.upload("e", {"config.pbtxt": wiring, "case.npz": npz(x=ones, output=ones)})
+    uri = pipeline.upload(
+        "e", {"config.pbtxt": wiring, "labels": b"a\nb\nc\n", "case.npz": npz(x=ones, output=ones)}
+    )
     pipeline.publish("e", uri, tests=[{"name": "case", "file": "case.npz"}])
     assert "the ensemble 'e'" in message(pipeline.apply("m", source(pipeline, 2)), "Stalled")
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from tests.support.awkward import tensor
 from triton_operator.api.tensors import ModelTest
 from triton_operator.errors import StallingError
+from triton_operator.inspection.exchanges import Packed
 from triton_operator.inspection.npz import FileTest
 
 X, Y = np.array([[1, 2], [3, 4]], np.float32), np.array([5, 6], np.int32)
@@ -55,6 +56,13 @@ def test_a_file_gives_the_test_that_could_be_typed(tmp_path, content):
 @pytest.mark.parametrize("text", [["é"], ["é".encode()]])
 def test_text_may_be_str_or_bytes(tmp_path, text):
     assert read(tmp_path, saved(x=text, y=Y), "BYTES").inputs[0].data == ["é"]
+
+
+def test_bytes_that_are_no_text_reach_triton_unchanged(tmp_path):
+    jpeg = b"\xff\xd8\x00\x10JFIF\xff\xd9"
+    (image,) = read(tmp_path, saved(x=[jpeg], y=Y), "BYTES").inputs
+    packed = Packed.of_tensor(image)
+    assert (packed.data[4:], list(packed.values())) == (jpeg, image.data)
 
 
 BAD = {

@@ -40,7 +40,7 @@ class Packed:
     @classmethod
     def of(cls, name: str, data_type: str, shape: Sequence[int], values: Sequence[Any]) -> Self:
         if data_type in ("STRING", "BYTES"):
-            texts = (text if isinstance(text, bytes) else text.encode() for text in values)
+            texts = (text.encode(errors="surrogateescape") for text in values)  # which may be a JPEG
             return cls(name, "BYTES", tuple(shape), b"".join(struct.pack("<I", len(t)) + t for t in texts))
         if data_type == "BF16":
             data = b"".join(struct.pack("<f", value)[2:] for value in values)
@@ -74,7 +74,7 @@ def _texts(data: bytes) -> Iterator[str]:
     while offset < len(data):
         (length,) = struct.unpack_from("<I", data, offset)
         offset += 4 + length
-        yield data[offset - length : offset].decode(errors="replace")
+        yield data[offset - length : offset].decode(errors="surrogateescape")
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class FileTest:
         """Gives an array the model's type, since numpy's defaults are FP64 and INT64."""
         values = array.ravel().tolist()
         if array.dtype.kind == "S":
-            values = [value.decode(errors="replace") for value in values]
+            values = [value.decode(errors="surrogateescape") for value in values]
         tensor = Tensor.model_construct(name=name, data_type=data_type, shape=list(array.shape), data=values)
         for value in values:
             if not tensor.holds(value):

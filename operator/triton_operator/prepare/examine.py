@@ -203,7 +203,14 @@ def _spelled_out(test: AnyTest, config: ModelConfig) -> ModelTest:
     inputs, outputs = (
         {e.name: type_name(e.data_type) for e in each} for each in (config.input, config.output)
     )
-    return test.for_model(inputs, outputs)
+    typed = test.for_model(inputs, outputs)
+    for tensor in (each for each in (*typed.inputs, *typed.outputs) if each.is_text):
+        if any(value.encode(errors="replace").decode() != value for value in tensor.data or ()):
+            raise StallingError(
+                Reason.TEST_FAILED,
+                f"Test {typed.name!r} has bytes in {tensor.name!r} that are not UTF-8, and this model has only text.",
+            )
+    return typed
 
 
 def _cpu_note(config: ModelConfig) -> str:

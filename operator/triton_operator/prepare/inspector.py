@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -76,35 +77,21 @@ class Inspector:
     def wrap(self, findings: Findings) -> Path:
         """A task of its own: a fresh model gives the same bytes every time, and a probed one may not."""
         target = self.scratch / f"wrapped-{self.model.name}"
-        task = Task(action="wrap", format=self.format, model=self.model, findings=findings)
-        with self.sandbox.slot(object(), self.cancel):
-            self.sandbox.run(task, self.scratch, self.cancel, keep=target)
+        self._run(action="wrap", findings=findings, keep=target)
         return target
 
     def test(self, findings: Findings, config: str, tests: Sequence[ModelTest]) -> None:
-        task = Task(
-            action="test",
-            format=self.format,
-            model=self.model,
-            findings=findings,
-            config=config,
-            tests=tuple(tests),
-        )
-        with self.sandbox.slot(object(), self.cancel):
-            self.sandbox.run(task, self.scratch, self.cancel)
+        self._run(action="test", findings=findings, config=config, tests=tuple(tests))
 
     def record(self, findings: Findings, config: str, examples: Sequence[Example], target: Path) -> None:
         """Writes the requests that the trial repeats on Triton, with the model's answers here."""
-        task = Task(
-            action="record",
-            format=self.format,
-            model=self.model,
-            findings=findings,
-            config=config,
-            examples=tuple(examples),
-        )
+        self._run(action="record", findings=findings, config=config, examples=tuple(examples), keep=target)
+
+    def _run(self, keep: Path | None = None, **fields: Any) -> None:
         with self.sandbox.slot(object(), self.cancel):
-            self.sandbox.run(task, self.scratch, self.cancel, keep=target)
+            self.sandbox.run(
+                Task(format=self.format, model=self.model, **fields), self.scratch, self.cancel, keep
+            )
 
     def _check_sizes(self, examples: Sequence[Example]) -> None:
         for example in examples:

@@ -16,7 +16,7 @@ from triton_operator.reconcile.plan import Repair
 from triton_operator.reconcile.retries import POLICIES, Source
 from triton_operator.repository import stored_tests
 from triton_operator.repository.record import Record, Revision
-from triton_operator.rollout.ensembles import members_below
+from triton_operator.rollout.ensembles import members_below, tests_fit
 from triton_operator.rollout.leftovers import end_trials
 from triton_operator.rollout.publisher import WithdrawalDelayed
 from triton_operator.serving.loading import NotNoticed
@@ -122,13 +122,18 @@ def withdraw(env: Environment, record: Record) -> None:
         _announce_withdrawal(env, record, record.failure.message)
 
 
-def wrap_up(resource: TritonModel, env: Environment) -> None:
+def wrap_up(resource: TritonModel, env: Environment, outcome: Outcome) -> None:
     """Ends trials that nothing waits for, and leaves an ensemble's tests where its members' trials find them."""
     with suppress(OSError, StallingError):  # whatever is wrong with the volume is in the outcome already
         if not env.store.prepared.exists():
             end_trials(env.store, env.runtime.fleet)
-        if env.runtime.volume.members_of(env.store.name) and owns(resource, env.store.read()):
-            stored_tests.save(env.store, resource.spec.tests_in_force)
+        record = env.store.read() if env.runtime.volume.members_of(env.store.name) else None
+        # Tests that fail may be waiting for a member's update. Those of any other refused edit must not block one.
+        usable = not outcome.error or outcome.error.reason is Reason.TEST_FAILED
+        if usable and record and record.current and owns(resource, record):
+            tests = resource.spec.tests_in_force
+            if tests != stored_tests.load(env.store) and tests_fit(env.publisher.tests, record.current):
+                stored_tests.save(env.store, tests)
 
 
 def give_up(

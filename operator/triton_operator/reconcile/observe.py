@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from triton_operator.api.resource import TritonModel
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import ModelError, invalid_artifact
+from triton_operator.errors import ModelError, Reason, invalid_artifact
 from triton_operator.formats.registry import manager_for
 from triton_operator.limits import Limits
 from triton_operator.managers.storage_info import ModelStorageInfo
@@ -149,10 +149,21 @@ def read_source(
     listing = list_source(source, access, limits, cancel) if source and access else None
     test_files = {}
     for uri in sorted({test.file for test in spec.tests if test.file and test.has_uri}):
-        access = resolve_access(
-            spec.source_of(uri), secret, policy
-        )  # which also checks that the bucket is allowed
-        test_files[uri] = list_source(spec.source_of(uri), access, limits, cancel)
+        try:
+            access = resolve_access(
+                spec.source_of(uri), secret, policy
+            )  # also checks that the bucket is allowed
+            test_files[uri] = list_source(spec.source_of(uri), access, limits, cancel)
+        except ModelError as error:
+            whose = (
+                "the source's credentials"
+                if source
+                else "the operator's own credentials, as there is no source"
+            )
+            cause = "It does not exist." if error.reason is Reason.SOURCE_NOT_FOUND else error.message
+            raise type(error)(
+                error.reason, f"The test file {uri} cannot be read with {whose}. {cause}"
+            ) from None
         if not test_files[uri].single_object:
             raise invalid_artifact(f"The test file {uri} is a prefix. Name one .npz.")
     return SourceView(access, listing, test_files=test_files)

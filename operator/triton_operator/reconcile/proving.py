@@ -36,9 +36,7 @@ class Prover:
         if self.old and self.old.versions and not self._plan_trial(same)[1].versions:
             # Triton is given nothing that it has not had, so there is nothing to try.
             end_trials(env.store, fleet)
-            return self._plan(
-                replace(same, trial=self.old.trial, answers_made_up=self.old.answers_made_up), proven=True
-            )
+            return self._plan(replace(same, trial=self.old.trial, answered=self.old.answered), proven=True)
         folder = env.store.staged if prepared.staged else env.store.live
         excuse = why_no_trials(spec, fleet) or why_not_this_model(env.store.name, new, folder)
         if excuse or not fleet:
@@ -61,7 +59,9 @@ class Prover:
             env.log.timed("trial", f"load and ask {list(plan.versions)}"),
             replicas.kept_loaded(self.resource, env, self.seen, status),
         ):
-            users = tested_users(env.runtime.volume, env.control_plane.still_claims, env.store.name)
+            # Like the model's own tests, an ensemble's were written for what a rollback takes away.
+            still_claims = env.control_plane.still_claims
+            users = [] if spec.rollback_to else tested_users(env.runtime.volume, still_claims, env.store.name)
             proof = Trial(env.store, fleet, spec, target, plan, env.cancel).run(self.old, exchanges, users)
             return self._after(proof, warmed if proof.takes_zeros else new)
 
@@ -78,7 +78,7 @@ class Prover:
 
     def _after(self, proof: Proof, new: Revision) -> Change:
         """Leaves out the older versions that failed, if a new one takes over from them and nothing pins them."""
-        new = replace(new, trial=proof.note, answers_made_up=proof.answers_made_up)
+        new = replace(new, trial=proof.note, answered=proof.answered)
         if not proof.unfit:
             return self._plan(new, proven=True)
         assert self.old

@@ -42,7 +42,7 @@ def run_pass(resource: TritonModel, env: Environment) -> Outcome:
         with env.runtime.volume.exclusive(resource.model_name, env.cancel):
             outcome = reconcile(resource, env)
             env.cancel.check()
-            actions.wrap_up(resource, env)
+            actions.wrap_up(resource, env, outcome)
             outcome = replicas.check_served(resource, env, outcome, load=outcome.safe_to_load)
     except (ModelError, OSError) as error:
         outcome = replace(actions.failed(resource, env, None, error), replicas=replicas.none_loaded(env))

@@ -146,10 +146,8 @@ def _last_version(
     resource: TritonModel, published: Revision | None, record: Record | None
 ) -> tuple[int, str] | None:
     """Gives the highest version so far and its digest, from the status if the volume was wiped."""
-    # A rollback takes higher versions away, and their numbers must not come to mean other content.
-    entries = [entry for entry in (record.history if record else ()) if entry.version and entry.digest]
-    if entries and entries[-1].result == "Restored":
-        return max((entry.version or 0, entry.digest or "") for entry in entries)
+    if record and record.rolled_back and published and record.rolled_back[0] > published.number:
+        return record.rolled_back
     if published and published.versions:
         return published.number, published.versions[published.number].digest
     status = resource.status

@@ -81,8 +81,8 @@ class Revision:
     """The fingerprint of the test files that have a URI of their own."""
     trial: str | None = None
     """What its trial showed, or why it had none."""
-    answers_made_up: bool = False
-    """In its trial, a model that only Triton can run answered a request of made-up values."""
+    answered: str | None = None
+    """The kind of requests that a model which only Triton can run answered faultlessly in its trial."""
 
     @property
     def number(self) -> int:
@@ -213,6 +213,8 @@ class Record:
     """Oldest first."""
     restorable: dict[str, Revision] = field(default_factory=dict)
     """The earlier revisions whose files are all kept, oldest first."""
+    rolled_back: tuple[int, str] | None = None
+    """The highest version that a rollback took away, and its digest. No other content may get its number."""
     format_version: int = FORMAT_VERSION
 
     @property

@@ -28,15 +28,14 @@ def lacks_files(store: ModelStore, tests: Sequence[ModelTest]) -> bool:
 
 
 def prune(store: ModelStore, tests: Sequence[ModelTest]) -> None:
-    wanted = {path_of(store, test.file) for test in tests if test.file}
+    wanted = {path_of(store, test.file) for test in (*tests, *load(store)) if test.file}
     for path in set(store.tests.glob("*.npz")) - wanted:
         path.unlink()
 
 
 def save(store: ModelStore, tests: Sequence[ModelTest]) -> None:
-    if load(store) != list(tests):
-        store.tests.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(store.tests / _LIST, _adapter().dump_json(list(tests)).decode())
+    store.tests.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(store.tests / _LIST, _adapter().dump_json(list(tests)).decode())
 
 
 def load(store: ModelStore) -> list[ModelTest]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
+from triton_operator.limits import MIB
 from triton_operator.repository import files
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import BYTECODE_CACHE, CONFIG
@@ -42,11 +43,13 @@ def create(
     live: Collection[str] = (),
     copied: Collection[str] = (),
     empty: Collection[str] = (),
+    writable: bool = False,
 ) -> None:
-    """Makes the folder out of top-level entries of the staged and the live model, and copies only the `copied`.
+    """Makes the folder out of top-level entries of the staged and the live model, copying few.
 
     A hard link to a live file would make Triton reload it, and a symbolic link into staging would dangle in a
-    server that mounts only the repository.
+    server that mounts only the repository. A `writable` model is one that may write beside its own files, and so
+    gets version folders of its own, with copies of the small files at their top.
     """
     if (store.repository / name).is_dir():
         return
@@ -58,8 +61,18 @@ def create(
         _mirror(store.staged / entry, draft / entry, files.link_or_copy, cancel)
     for entry in set(copied) - _LEFT_OUT:
         _mirror(store.live / entry, draft / entry, files.copy_file, cancel)
+
     for entry in set(live) - _LEFT_OUT:
-        (draft / entry).symlink_to(Path("..", store.name, entry))
+        parts = [Path(entry)]
+        if writable and entry.isdigit():
+            (draft / entry).mkdir()
+            parts = [Path(entry, child) for child in os.listdir(store.live / entry)]
+        for part in parts:
+            source = store.live / part
+            if writable and source.is_file() and source.stat().st_size <= MIB:
+                files.copy_file(source, draft / part, cancel)
+            else:
+                (draft / part).symlink_to(Path(*[".."] * len(part.parts), store.name, part))
     for entry in empty:
         (draft / entry).mkdir()
     (draft / BYTECODE_CACHE).touch()

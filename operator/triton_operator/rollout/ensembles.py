@@ -5,8 +5,15 @@ from dataclasses import dataclass
 
 from triton_operator.api.spec import check_model_name
 from triton_operator.errors import Reason, StallingError, TransientError
-from triton_operator.inspection.npz import AnyTest
-from triton_operator.modelconfig import ModelConfig, check_wiring, lenient_parse, members, served_versions
+from triton_operator.inspection.npz import AnyTest, FileTest
+from triton_operator.modelconfig import (
+    ModelConfig,
+    check_wiring,
+    lenient_parse,
+    members,
+    served_versions,
+    signature_of,
+)
 from triton_operator.modelconfig.ensemble import LATEST
 from triton_operator.repository import stored_tests
 from triton_operator.repository.record import Revision
@@ -153,15 +160,35 @@ def tested_users(volume: Volume, still_claims: StillClaims, name: str) -> list[U
     return users
 
 
-def rewired(config: ModelConfig, stand_ins: Mapping[str, tuple[str, int]]) -> ModelConfig | None:
-    """Copies an ensemble with other models in its steps, each given as a name and its one version.
+def rewired(config: ModelConfig, stand_ins: Mapping[tuple[str, int], str]) -> ModelConfig | None:
+    """Copies an ensemble with other models in its steps. None if no step asks for one of them.
 
-    None if no step would reach one of them, because all are pinned to other versions.
+    `stand_ins` is by the name and the version that a step asks for, which may be LATEST.
     """
     copy = ModelConfig()
     copy.CopyFrom(config)
     for step in copy.ensemble_scheduling.step:
-        name, version = stand_ins.get(step.model_name, ("", 0))
-        if name and step.model_version in (LATEST, version):
+        if name := stand_ins.get((step.model_name, step.model_version)):
             step.model_name, step.model_version = name, LATEST
-    return None if copy == config else copy
+    if copy == config:
+        return None
+    for output in copy.output:  # the copy has no files, and a test asks for no labels
+        output.ClearField("label_filename")
+    return copy
+
+
+def tests_fit(tests: Iterable[AnyTest], ensemble: Revision) -> bool:
+    """Says whether tests can be read, and name only tensors that a published ensemble has."""
+    signature = signature_of(lenient_parse(ensemble.config))
+    inputs, outputs = (
+        {each.name: each.data_type for each in side} for side in (signature.inputs, signature.outputs)
+    )
+    try:
+        typed = [test.for_model(inputs, outputs) if isinstance(test, FileTest) else test for test in tests]
+    except (StallingError, FileNotFoundError):
+        return False
+    return all(
+        {each.name for each in test.inputs} <= inputs.keys()
+        and {each.name for each in test.outputs} <= outputs.keys()
+        for test in typed
+    )

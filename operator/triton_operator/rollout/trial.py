@@ -1,7 +1,7 @@
 """Proves a change on one replica, under a name that no client uses, before anything is published.
 
 Each version that the change will load gets a trial of its own, because Triton can segfault when one version of a
-model fails while another loads. The newest is also put in the place of the model in each ensemble that uses it.
+model fails while another loads. It is also put in the place of that version in each ensemble that uses it.
 """
 
 from collections.abc import Iterator
@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 
 from google.protobuf import json_format
 
-from triton_operator.api.spec import Check, Spec
+from triton_operator.api.spec import Check, Format, Spec
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import ModelError, Reason, StallingError
-from triton_operator.inspection.exchanges import Exchanges
+from triton_operator.inspection.exchanges import Exchange, Exchanges
 from triton_operator.modelconfig import ModelConfig, lenient_parse
+from triton_operator.modelconfig.ensemble import LATEST
 from triton_operator.repository import stored_tests, trial_folders
 from triton_operator.repository.record import Revision
 from triton_operator.repository.store import ModelStore
@@ -22,7 +23,8 @@ from triton_operator.rollout.attempts import Attempts, KillsServer
 from triton_operator.rollout.ensembles import User, rewired
 from triton_operator.rollout.leftovers import end_trials
 from triton_operator.rollout.trial_plan import TrialPlan
-from triton_operator.rollout.trial_requests import Loaded, ask_unseen, replay
+from triton_operator.rollout.trial_requests import Loaded, replay
+from triton_operator.rollout.unseen_requests import ask_unseen
 from triton_operator.rollout.warmup import without_warmup
 from triton_operator.serving import loading
 from triton_operator.serving.errors import Busy, Unreachable
@@ -33,6 +35,10 @@ from triton_operator.serving.loading import Expectation
 from triton_operator.serving.replica import Replica
 
 _MAX_NOTE = 1000
+_IN_DISGUISE = (
+    " In its trial, a model has another name and folder, and a dummy config.pbtxt."
+    " If it relies on one of those, add Trial to spec.skipChecks."
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Proof:
     note: str
     takes_zeros: bool
     """Every version that loaded answered the request of a warm-up."""
-    answers_made_up: bool
+    answered: str | None
     unfit: dict[int, StallingError]
     """The older versions that do not load under the new config."""
 
@@ -87,24 +93,28 @@ class Trial:
         self, replica: Replica, old: Revision | None, exchanges: Exchanges, users: list[User]
     ) -> Proof:
         notes: list[str] = []
-        takes_zeros, made_up, unfit = True, bool(old and old.answers_made_up), {}
+        takes_zeros, answered, unfit = True, old.answered if old else None, {}
         for version in self._plan.versions:
+            newest = version == self._target.number
             try:
                 with self._loaded(replica, version) as loaded:
-                    if version == self._target.number:
-                        made_up, notes = self._examine_newest(loaded, old, exchanges)
-                        notes += self._test_ensembles(loaded, users)
+                    if newest:
+                        answered, notes = self._examine_newest(loaded, old, exchanges)
+                    elif str(version) in self._plan.staged:
+                        self._examine_older(loaded, old, exchanges)
+                    notes += self._test_ensembles(loaded, users)
                     takes_zeros &= exchanges.zeros is not None and loaded.answers(exchanges.zeros)
             except StallingError as error:
-                if version == self._target.number or isinstance(error, KillsServer):
+                if newest or error.reason is not Reason.LOAD_FAILED or isinstance(error, KillsServer):
                     raise
                 unfit[version] = error
-        return Proof(" ".join(["Passed a trial on Triton.", *notes])[:_MAX_NOTE], takes_zeros, made_up, unfit)
+        note = " ".join(dict.fromkeys(["Passed a trial on Triton.", *notes]))
+        return Proof(note[:_MAX_NOTE], takes_zeros, answered, unfit)
 
     def _examine_newest(
         self, loaded: Loaded, old: Revision | None, exchanges: Exchanges
-    ) -> tuple[bool, list[str]]:
-        spec, made_up, note = self._spec, False, None
+    ) -> tuple[str | None, list[str]]:
+        spec, answered, note = self._spec, None, None
         tests = stored_tests.with_files(self._store, spec.tests_in_force)
         run_tests(
             loaded.replica, loaded.name, loaded.version, tests, finite=Check.FINITE not in spec.skip_checks
@@ -115,17 +125,27 @@ class Trial:
                 " as it did in the operator" if any(each.outputs for each in exchanges.requests) else ""
             )
             note = f"It answered {len(exchanges.requests)} request(s){compared}."
+        elif spec.rollback_to:
+            answered, note = self._target.answered, "It loaded, which is all that a rollback asks."
         elif not self._target.inspection_key:
-            made_up, note = ask_unseen(loaded, spec, self._target, old)
-        notes = [f"It passed {len(tests)} test(s)." if tests else None, note]
-        return made_up, [each for each in notes if each] or [
-            "It loaded, but was sent no request: give it spec.tests."
-        ]
+            answered, note = ask_unseen(loaded, spec, self._target, old)
+        notes = [each for each in (f"It passed {len(tests)} test(s)." if tests else None, note) if each]
+        return answered, notes or ["It loaded, but was sent no request: give it spec.tests."]
+
+    def _examine_older(self, loaded: Loaded, old: Revision | None, exchanges: Exchanges) -> None:
+        """Asks a mirrored version with new files. The expected answers are the newest's, so it only has to answer."""
+        if exchanges.requests:
+            replay(loaded, [Exchange(exchanges.requests[0].inputs)], self._spec)
+        elif not (self._target.inspection_key or self._spec.rollback_to):
+            ask_unseen(
+                loaded, self._spec, self._target, old if old and loaded.version in old.versions else None
+            )
 
     def _test_ensembles(self, member: Loaded, users: list[User]) -> list[str]:
         """Loads a copy of each ensemble that is wired to the trial, inner ones first, and runs its tests."""
-        replica, stand_ins = member.replica, {self._store.name: (member.name, member.version)}
-        tested = []
+        replica, tested = member.replica, []
+        asked_as = [member.version, *([LATEST] if member.version == self._target.number else [])]
+        stand_ins = {(self._store.name, version): member.name for version in asked_as}
         for user in users:
             if (config := rewired(user.config, stand_ins)) is None:
                 continue
@@ -138,10 +158,10 @@ class Trial:
                 raise StallingError(
                     Reason.TRIAL_FAILED,
                     f"This would break the ensemble {user.name!r} (TritonModel {user.owner}). "
-                    f"{error.message.replace(name, user.name)} If the new answers are right, "
-                    "change that ensemble's tests first.",
+                    f"{error.message.replace(name, user.name)} If the new answers are right, change that "
+                    "ensemble's tests; if they are right only once other members change too, remove them meanwhile.",
                 ) from None
-            stand_ins[user.name] = (name, user.version)
+            stand_ins |= {(user.name, version): name for version in (user.version, LATEST)}
             tested += [repr(user.name)] if user.tests else []
         return [f"It passed the tests of the ensemble {', '.join(tested)}."] if tested else []
 
@@ -150,7 +170,13 @@ class Trial:
         name, plan = self._name(version), self._plan
         live = {entry for entry in plan.live if (self._store.live / entry).exists()}
         trial_folders.create(
-            self._store, name, self._cancel, staged=plan.staged, live=live, copied=plan.copied
+            self._store,
+            name,
+            self._cancel,
+            staged=plan.staged,
+            live=live,
+            copied=plan.copied,
+            writable=self._target.format in (Format.PYTHON, Format.PYTORCH),
         )
         try:
             with self._attempts.watching(name, replica, outlasts_call=True) as attempt:
@@ -166,6 +192,9 @@ class Trial:
                     ) from None
         except ModelError as error:
             error.message = error.message.replace(name, self._store.name)
+            refused = error.reason is Reason.LOAD_FAILED and not isinstance(error, KillsServer)
+            if refused and self._target.format is Format.PYTHON:
+                error.message += _IN_DISGUISE
             raise
 
     def _load(

@@ -14,6 +14,7 @@ from triton_operator.rollout.compatibility import without_policy
 from triton_operator.serving.fleet import Fleet
 
 _SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt")
+_WORD = re.compile(r"""[^\s"'=,()]+""")
 
 
 def why_no_trials(spec: Spec, fleet: Fleet | None) -> str | None:
@@ -34,12 +35,18 @@ def why_not_this_model(name: str, revision: Revision, folder: Path) -> str | Non
     if not lenient_parse(revision.config).ByteSize():
         return "its config does not parse here"
     inside = "|".join([r"\d+", *map(re.escape, revision.entries())])
-    into_folder = re.compile(rf"/{re.escape(name)}/({inside})(?![\w.-])")
-    whole_folder = re.compile(rf"""["']/([\w.-]+/)+{re.escape(name)}/?["']""")
+    own = re.compile(rf"/{re.escape(name)}/({inside})(?![\w.-])")
     for path, text in _texts(revision, folder):
-        # Settings often record where a model was trained, under its name.
-        if into_folder.search(text) or (not path.endswith(_SETTINGS) and whole_folder.search(text)):
-            return f"{path} names the model's own folder, so a trial would read the files that are served"
+        for word in (
+            word for word in _WORD.findall(text) if name in word and ":/" not in word
+        ):  # a URI is no path
+            # Settings often record where a model was trained, under its name.
+            if path.endswith(_SETTINGS):
+                found = word.startswith("/") and bool(own.search(word))
+            else:
+                found = bool(own.search(word) or re.fullmatch(rf"(/[\w.-]+)+/{re.escape(name)}/?", word))
+            if found:
+                return f"{path} names the model's own folder, so a trial would read the files that are served"
     return None
 
 

@@ -57,7 +57,7 @@ status:
     source:
       uri: s3://format-2/v2/
       revision: d05767a471efbf25827bf3119a07eb31273322855559ff80ca7d3a42154b5cb1
-    time: '2026-12-26T07:36:08Z'
+    time: '2026-12-26T08:36:28Z'
     result: Published
     restorable: true
   - revision: 1
@@ -66,7 +66,7 @@ status:
     source:
       uri: s3://format-2/v1/
       revision: 505b7d59f26e4e9891c0d9b90809d98542e4f875e626ad6a8a5a6f5d49e12146
-    time: '2026-12-26T07:36:08Z'
+    time: '2026-12-26T08:36:28Z'
     result: Published
     restorable: true
   conditions:
@@ -75,19 +75,19 @@ status:
     reason: Succeeded
     message: Version 2 is deployed.
     observedGeneration: 2
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
   - type: Deployed
     status: 'True'
     reason: ArtifactsPresent
     message: Version 2 is complete on the volume.
     observedGeneration: 2
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
   - type: SourceAvailable
     status: 'True'
     reason: Listed
     message: The source was found.
     observedGeneration: 2
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
 ---
 apiVersion: triton-operator.dev/v1alpha1
 kind: TritonModel
@@ -180,7 +180,7 @@ status:
   - revision: 1
     version: 1
     digest: sha256:44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a
-    time: '2026-12-26T07:36:08Z'
+    time: '2026-12-26T08:36:28Z'
     result: Published
     restorable: true
   conditions:
@@ -189,13 +189,13 @@ status:
     reason: Succeeded
     message: Version 1 is deployed.
     observedGeneration: 1
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
   - type: Deployed
     status: 'True'
     reason: ArtifactsPresent
     message: Version 1 is complete on the volume.
     observedGeneration: 1
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
 ---
 apiVersion: triton-operator.dev/v1alpha1
 kind: TritonModel
@@ -257,7 +257,7 @@ status:
     source:
       uri: s3://format-2/v2/
       revision: d05767a471efbf25827bf3119a07eb31273322855559ff80ca7d3a42154b5cb1
-    time: '2026-12-26T07:36:08Z'
+    time: '2026-12-26T08:36:28Z'
     result: Published
     restorable: true
   conditions:
@@ -266,19 +266,19 @@ status:
     reason: Succeeded
     message: Version 8 is deployed.
     observedGeneration: 1
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
   - type: Deployed
     status: 'True'
     reason: ArtifactsPresent
     message: Version 8 is complete on the volume.
     observedGeneration: 1
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
   - type: SourceAvailable
     status: 'True'
     reason: Listed
     message: The source was found.
     observedGeneration: 1
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
 ---
 apiVersion: triton-operator.dev/v1alpha1
 kind: TritonModel
@@ -340,7 +340,7 @@ status:
     source:
       uri: s3://format-2/v1/
       revision: 505b7d59f26e4e9891c0d9b90809d98542e4f875e626ad6a8a5a6f5d49e12146
-    time: '2026-12-26T07:36:09Z'
+    time: '2026-12-26T08:36:28Z'
     result: Restored
     restorable: true
   - revision: 3
@@ -348,7 +348,7 @@ status:
     source:
       uri: s3://format-2/v2/
       revision: d05767a471efbf25827bf3119a07eb31273322855559ff80ca7d3a42154b5cb1
-    time: '2026-12-26T07:36:09Z'
+    time: '2026-12-26T08:36:28Z'
     result: Refused
     reason: BreakingChange
     restorable: false
@@ -358,7 +358,7 @@ status:
     source:
       uri: s3://format-2/v2/
       revision: d05767a471efbf25827bf3119a07eb31273322855559ff80ca7d3a42154b5cb1
-    time: '2026-12-26T07:36:09Z'
+    time: '2026-12-26T08:36:28Z'
     result: Published
     restorable: true
   - revision: 1
@@ -367,7 +367,7 @@ status:
     source:
       uri: s3://format-2/v1/
       revision: 505b7d59f26e4e9891c0d9b90809d98542e4f875e626ad6a8a5a6f5d49e12146
-    time: '2026-12-26T07:36:08Z'
+    time: '2026-12-26T08:36:28Z'
     result: Published
     restorable: true
   conditions:
@@ -376,10 +376,10 @@ status:
     reason: Succeeded
     message: Version 1 is deployed. It is revision 1, until spec.rollbackTo is removed.
     observedGeneration: 4
-    lastTransitionTime: '2026-12-26T07:36:09Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
   - type: Deployed
     status: 'True'
     reason: ArtifactsPresent
     message: Version 1 is complete on the volume.
     observedGeneration: 4
-    lastTransitionTime: '2026-12-26T07:36:08Z'
+    lastTransitionTime: '2026-12-26T08:36:28Z'
