@@ -174,3 +174,14 @@ def test_a_replacement_planned_while_the_server_was_unreachable_is_still_verifie
     pipeline.serve_with(triton)
     assert reason(pipeline.again("m")) == "LoadFailed"
     assert (contents(pipeline.repository), ask(triton, "m")) == (intact, 1)
+
+
+def test_a_lower_version_does_not_hang_a_server_that_is_reloading_the_higher(pipeline, start_triton):
+    server = start_triton(pipeline.repository, "poll")
+    pipeline.load_timeout = 20
+    pipeline.serve_with(server)
+    pipeline.publish("m", pipeline.upload("v2", python_scaler(2)), version=2)
+    lower = pipeline.upload("v1", python_scaler(1))
+    os.utime(pipeline.repository / "m/2")  # as after a withdrawal
+    wait_until(lambda: server.log().count("loading: m:2") == 2)
+    assert (pipeline.publish("m", lower, version=1).versions, ask(server, "m")) == ([1], 1)

@@ -64,8 +64,9 @@ def test_each_change_has_its_order(old, wanted, steps, kept):
         (new({3: "c"}), ["+3 [2, 3]", "-1"]),
         (new({2: "b"}, TUNED), ["config marked [1, 2]"]),
         (new({2: "c"}), ["+2 config marked [2]", "config marked [1, 2]"]),
+        (new({1: "c"}), ["+1 config marked [1]", "-2 config marked [1]"]),
     ],
-    ids=["a new version", "the config", "the same number"],
+    ids=["a new version", "the config", "the same number", "a lower number"],
 )
 def test_a_reload_that_a_polling_server_would_not_show_gets_a_marker(wanted, steps):
     assert told(plan_change(OLD, wanted, frozenset(), 2, ControlMode.POLL)) == steps

@@ -176,6 +176,17 @@ class _Steps:
             self._target.versions[number].files
         )
         loaded = served_versions(lenient_parse(self._config), self.on_disk)
+        if self._mode is ControlMode.POLL and withdraw:
+            # A server may be reloading a higher version unseen, and would hang if that went. Polls take turns,
+            # so once it serves this one, that reload is over and the next step can take the others away.
+            self.on_disk.add(number)
+            text = serving_only(self._old.config, [number])
+            self._add(
+                Step(put=(str(number),)),
+                text,
+                _marker(self._target, len(self.steps)) if replaces else self.marker,
+            )
+            return
         self.on_disk = (self.on_disk | {number}) - set(withdraw)
         step = Step(put=(str(number),), withdraw=tuple(map(str, withdraw)))
         if self._mode is ControlMode.NO_SERVER:
