@@ -123,6 +123,7 @@ def test_a_version_and_its_config_go_in_together(pipeline, triton):
     assert status.notes[-1] == "Passed a trial on Triton. It answered 2 request(s) of made-up values."
 
 
+@pytest.mark.slow
 def test_an_older_version_that_fails_under_a_new_config_is_never_reloaded(pipeline, triton):
     pipeline.publish("m", source(pipeline, 1, on_load="assert 'offset' not in parameters"))
     pipeline.publish("m", source(pipeline, 2))
@@ -163,6 +164,7 @@ def test_a_member_that_breaks_an_ensemble_is_refused_until_its_tests_agree(pipel
     assert (ask(triton, "outer"), ask(triton, "pinned")) == (2, 1)
 
 
+@pytest.mark.slow
 def test_every_version_that_changes_is_asked_also_through_an_ensemble_that_pins_it(pipeline, triton):
     def mirrored(first):
         files = {
@@ -179,6 +181,7 @@ def test_every_version_that_changes_is_asked_also_through_an_ensemble_that_pins_
     assert ask(triton, "e") == 1
 
 
+@pytest.mark.slow
 def test_a_refused_edit_of_an_ensemble_and_its_tests_block_no_member_and_no_rollback(pipeline, triton):
     pipeline.publish("m", source(pipeline, 1))
     pipeline.publish("e", None, config=ensemble_around("m"), tests=expecting(1))
@@ -193,6 +196,7 @@ def test_a_refused_edit_of_an_ensemble_and_its_tests_block_no_member_and_no_roll
     assert ask(triton, "e") == 1
 
 
+@pytest.mark.slow
 def test_made_up_values_suit_a_z_score_and_a_first_version_may_reject_them(pipeline, triton):
     pipeline.publish("z", source(pipeline, "(1 / x.std())"))
     assert (
@@ -201,6 +205,7 @@ def test_made_up_values_suit_a_z_score_and_a_first_version_may_reject_them(pipel
     assert "NaN or infinity" in message(pipeline.apply("nan", source(pipeline, "float('nan')")), "Stalled")
 
 
+@pytest.mark.slow
 def test_a_trial_writes_nothing_into_the_served_version(pipeline, triton):
     write = "import os; open(os.path.dirname(__file__) + '/cache', 'w').write(str(self.offset))"
     pipeline.publish("m", uri := source(pipeline, 1, on_load=write), tests=expecting(1))
@@ -209,6 +214,7 @@ def test_a_trial_writes_nothing_into_the_served_version(pipeline, triton):
     assert snapshot(pipeline.repository / "m") == before
 
 
+@pytest.mark.slow
 def test_a_new_wiring_of_an_ensemble_is_tried_unseen(pipeline, triton):
     for name, factor in (("one", 1), ("two", 2)):
         pipeline.publish(name, source(pipeline, factor))
@@ -234,6 +240,7 @@ def test_a_build_of_a_custom_backend_is_tried_unseen(pipeline, triton, tmp_path)
     assert "Passed a trial" in pipeline.publish("m", build(2), tests=tests, config=offset(1)).notes[-1]
 
 
+@pytest.mark.slow
 def test_served_labels_reach_the_trial_as_files(pipeline, triton):
     """Current releases of Triton refuse a link to them."""
     check = "import os; assert not os.path.islink(args['model_repository'] + '/labels.txt')"
@@ -265,6 +272,7 @@ class OnlyHere(torch.nn.Module):
         (False, "gets another answer"),
     ],
 )
+@pytest.mark.slow
 def test_what_only_the_backend_shows_is_found_in_the_trial(pipeline, triton, fails, cause):
     uri = put_module(pipeline, "m.pt", torch.jit.script(OnlyHere(fails)))
     status = pipeline.apply("m", uri, exampleInputs=[{"name": "x", "dataType": "FP32", "shape": [1, 3]}])
@@ -294,6 +302,7 @@ def test_a_proven_model_is_warmed_up_and_takes_large_requests(pipeline, triton, 
     assert triton.config("m")["model_warmup"] == []
 
 
+@pytest.mark.slow
 def test_a_bundled_config_gets_a_warm_up_but_no_reload_for_it(pipeline, triton):
     config = python_scaler(1)["config.pbtxt"].replace(b'backend: "python"', b"# mine")
     uri = pipeline.upload("m", {"config.pbtxt": config, "model.pt": torchscript_scaler(1)})
@@ -336,12 +345,14 @@ class NoZerosThere(torch.nn.Module):
         return x
 
 
+@pytest.mark.slow
 def test_no_warm_up_is_written_that_triton_would_fail(pipeline, triton):
     uri = put_module(pipeline, "m.pt", torch.jit.script(NoZerosThere()))
     pipeline.publish("m", uri, exampleInputs=[{"name": "x", "dataType": "FP32", "shape": [1, 3]}])
     assert not parse((pipeline.repository / "m/config.pbtxt").read_text()).model_warmup
 
 
+@pytest.mark.slow
 def test_the_status_says_why_there_was_no_trial(pipeline, start_triton):
     def note(factor, **spec):
         return pipeline.publish("m", source(pipeline, factor, **spec.pop("model", {})), **spec).notes[-1]
@@ -355,6 +366,7 @@ def test_the_status_says_why_there_was_no_trial(pipeline, start_triton):
     assert "does not run with --model-control-mode=explicit" in note(4)
 
 
+@pytest.mark.slow
 def test_a_change_waits_in_staging_while_triton_is_down(pipeline, triton, proxy):
     pipeline.publish("m", source(pipeline, 1))
     triton.stop()
@@ -373,6 +385,7 @@ def test_a_change_waits_in_staging_while_triton_is_down(pipeline, triton, proxy)
     assert (pipeline.again("m").version, ask(triton, "m"), proxy.downloads) == (2, 2, [])
 
 
+@pytest.mark.slow
 def test_a_trial_that_outlasts_the_load_timeout_goes_on_in_a_later_pass(pipeline, triton, tmp_path):
     pipeline.load_timeout = 0.2
     pipeline.restart()
@@ -408,6 +421,7 @@ def test_a_test_file_is_read_from_the_source_or_a_uri_and_watched(pipeline, trit
     assert "does not have. Of .npz it has cases/a.npz" in message(status, "Stalled")
 
 
+@pytest.mark.slow
 def test_an_ensembles_test_file_judges_its_member(pipeline, triton):
     ones = np.ones((1, 3), np.float32)
     wiring = b"""platform: "ensemble" max_batch_size: 8
