@@ -82,7 +82,8 @@ def triton_environment() -> dict[str, str]:
         f"python-{PYTHON}", (TRITON_NUMPY, sysconfig.get_path("purelib")), _install_triton_python
     )
     first = {"PATH": python / "bin", "LD_LIBRARY_PATH": _libpython_folder()}
-    return {
+    # Otherwise OpenBLAS's threads spin in each of the many processes that import numpy.
+    return {"OPENBLAS_NUM_THREADS": "1"} | {
         name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
         for name, folder in first.items()
     }
