@@ -5,7 +5,7 @@ import yaml
 from dev import ROOT
 from dev.process import wait_until
 from dev.samples import FAIL_ON_LOAD, ask, expecting, python_scaler, torchscript_scaler
-from tests.support.models import UNTRIED, message, trials, versions_on_disk
+from tests.support.models import UNTRIED, message, trials, versions_on_disk, waits_for
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +99,7 @@ def test_a_trial_that_a_restart_or_an_edit_interrupts_is_finished_or_cleared_awa
 
     def begin(factor):
         gate = tmp_path / f"gate-{factor}"
-        wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+        wait = waits_for(gate)
         site.apply("m", uri := site.upload(f"v{factor}", python_scaler(factor, on_load=wait)))
         wait_until(lambda: triton.log().count("loading: .trial-m") == factor)
         return gate, uri
@@ -150,7 +150,7 @@ def test_suspending_in_the_middle_of_a_failing_rollout_leaves_the_old_version_se
     site.apply("m", site.upload("v1", python_scaler(1)))
     site.ready("m")
     gate = tmp_path / "gate"
-    wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    wait = waits_for(gate)
     wrong = site.upload("v5", python_scaler(5, on_load=wait))
     site.apply("m", wrong, tests=expecting(1), **UNTRIED)
     wait_until(lambda: "loading: m:2" in triton.log())

@@ -10,16 +10,12 @@ import pytest
 
 from dev.process import HOST, answers, wait_until
 from dev.samples import ask, python_scaler
-from tests.support.models import UNTRIED, leftovers, message, reason, trials, versions_on_disk
+from tests.support.models import UNTRIED, leftovers, message, reason, trials, versions_on_disk, waits_for
 from triton_operator.rollout.leftovers import sweep
 
 pytestmark = pytest.mark.slow
 
 KILL = "import os; os.kill(os.getppid(), 9); os._exit(1)"
-
-
-def waits_for(gate):
-    return f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
 
 
 def serves(server, model):

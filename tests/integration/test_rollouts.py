@@ -6,7 +6,7 @@ import pytest
 from dev.backends import custom
 from dev.process import answers, wait_until
 from dev.samples import FAIL_ON_LOAD, ask, expecting, offset, python_scaler
-from tests.support.models import UNTRIED, contents, leftovers, message, reason, versions_on_disk
+from tests.support.models import UNTRIED, contents, leftovers, message, reason, versions_on_disk, waits_for
 from triton_operator.errors import TransientError
 
 NEEDS_OFFSET = "assert 'offset' in parameters"
@@ -119,7 +119,7 @@ def test_a_slow_load_is_a_retry_not_a_rollback(pipeline, triton, tmp_path):
     pipeline.load_timeout = 0.2
     pipeline.restart()
     gate = tmp_path / "gate"
-    wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    wait = waits_for(gate)
     assert reason(pipeline.apply("m", source(pipeline, 1, on_load=wait)), "Reconciling") == "LoadPending"
     wait_until(lambda: "still loading" in message(pipeline.again("m")))
     gate.touch()

@@ -22,7 +22,16 @@ from dev.samples import (
 )
 from tests.support.awkward import CASES
 from tests.support.examining import onnx_model
-from tests.support.models import contents, leftovers, message, reason, snapshot, trials, versions_on_disk
+from tests.support.models import (
+    contents,
+    leftovers,
+    message,
+    reason,
+    snapshot,
+    trials,
+    versions_on_disk,
+    waits_for,
+)
 from triton_operator.modelconfig import parse
 
 
@@ -390,7 +399,7 @@ def test_a_trial_that_outlasts_the_load_timeout_goes_on_in_a_later_pass(pipeline
     pipeline.load_timeout = 0.2
     pipeline.restart()
     gate = tmp_path / "gate"
-    wait = f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    wait = waits_for(gate)
     assert reason(pipeline.apply("m", source(pipeline, 1, on_load=wait)), "Reconciling") == "LoadPending"
     for _ in range(3):
         pipeline.restart()

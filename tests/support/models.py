@@ -38,3 +38,8 @@ def message(status, kind="Ready"):
 
 def trials(repository):
     return [name for name in os.listdir(repository) if name.startswith(".trial-")]
+
+
+def waits_for(gate):
+    """An `on_load` that blocks until the file exists."""
+    return f"import os, time\n        while not os.path.exists({str(gate)!r}): time.sleep(0.05)"

@@ -144,6 +144,11 @@ class Spec(ApiModel):
         """None during a rollback, since they were written for what the source holds."""
         return [] if self.rollback_to else self.tests
 
+    @property
+    def first_test_inputs(self) -> list[Tensor]:
+        """The inputs of the first test that is typed out, which can stand in for examples."""
+        return next((test.inputs for test in self.tests if test.inputs), [])
+
     def source_of(self, uri: str) -> Source:
         """Describes another object, which is read with the source's endpoint and credentials."""
         shared = self.source.model_dump(include={"secret_ref", "endpoint", "region"}) if self.source else {}

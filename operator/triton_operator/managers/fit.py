@@ -1,6 +1,7 @@
 """Whether a config describes the model that inspection found. Triton checks little of this, and late."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 from triton_operator.errors import Reason, StallingError
@@ -20,8 +21,7 @@ def completed(config: ModelConfig, findings: Findings) -> ModelConfig:
     """The config as Triton will use it. The ONNX backend completes it, and turns batching on by itself."""
     if findings.naming is not Naming.NAMES:
         return config
-    full = ModelConfig()
-    full.CopyFrom(config)
+    full = deepcopy(config)
     could_batch = all(port.shape[0] == VARIABLE for port in (*findings.inputs, *findings.outputs))
     if could_batch and not full.max_batch_size and not (full.input and full.output):
         full.max_batch_size = _COMPLETED_BATCH_SIZE

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from triton_operator.modelconfig.ensemble import LATEST
@@ -30,8 +31,7 @@ def merge(base: ModelConfig, override: Mapping[str, Any]) -> ModelConfig:
     of a oneof drops the old one. Naming the same member keeps its other settings, so that tuning a
     sequence batcher's timeout does not lose its controls.
     """
-    merged = ModelConfig()
-    merged.CopyFrom(base)
+    merged = deepcopy(base)
     _apply(merged, override, ())
     return merged
 

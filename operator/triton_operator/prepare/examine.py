@@ -194,7 +194,7 @@ def _hints(spec: Spec, declared: ModelConfig, bundled: bool) -> list[Example]:
 
 
 def _first_test(spec: Spec) -> list[Example]:
-    return [example_from(tensor) for tensor in next((test.inputs for test in spec.tests if test.inputs), [])]
+    return [example_from(tensor) for tensor in spec.first_test_inputs]
 
 
 def _spelled_out(test: AnyTest, config: ModelConfig) -> ModelTest:

@@ -1,5 +1,6 @@
 """Who may change a model's directory."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 from triton_operator.api.resource import ADOPT, TritonModel
@@ -59,8 +60,7 @@ def recognise(found: Revision, wanted: Revision, store: ModelStore, *, generated
 
 def _essentials(generated: str) -> ModelConfig:
     """Leaves out of a generated config what format 1's release generated otherwise."""
-    config = ModelConfig()
-    config.CopyFrom(lenient_parse(generated))
+    config = deepcopy(lenient_parse(generated))
     config.max_batch_size = min(config.max_batch_size, GATHERED_ROWS)
     if list(config.dynamic_batching.preferred_batch_size) == [GATHERED_ROWS]:
         config.dynamic_batching.ClearField("preferred_batch_size")

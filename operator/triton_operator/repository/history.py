@@ -11,6 +11,7 @@ from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.repository import files
+from triton_operator.repository.journal import WHOLE
 from triton_operator.repository.record import Entry, Record, Revision, Rollout
 from triton_operator.repository.store import ModelStore
 
@@ -44,9 +45,9 @@ def with_entry(record: Record, entry: Entry) -> Record:
 def committed(store: ModelStore, record: Record, rollout: Rollout) -> Record:
     """Gives the record of a verified rollout, after saving the displaced files that its history needs."""
     target, entry = rollout.target, rollout.entry
-    earlier = contents(record)
-    changed = bool(target.versions) and list(earlier)[-1:] != [target.own_versions.identity]
-    earlier.pop(target.own_versions.identity, None)
+    earlier, identity = contents(record), target.own_versions.identity
+    changed = bool(target.versions) and list(earlier)[-1:] != [identity]
+    earlier.pop(identity, None)
     wanted = list(earlier)[::-1][: rollout.retain - 1 if rollout.retain else None][::-1]
     live, displaced = target.digests(), _displaced(store, record, rollout)
     restorable = {
@@ -70,8 +71,8 @@ def _displaced(store: ModelStore, record: Record, rollout: Rollout) -> dict[str,
         homes.setdefault(swap.name, store.state / swap.old.home)
     found = {}
     for name, entries in (record.current.entries() if record.current else {}).items():
-        for path, entry in entries.items() if name in homes or "" in homes else ():
-            moved = homes[""] / path if "" in homes else homes[name] / Path(path).relative_to(name)
+        for path, entry in entries.items() if name in homes or WHOLE in homes else ():
+            moved = homes[WHOLE] / path if WHOLE in homes else homes[name] / Path(path).relative_to(name)
             with suppress(OSError):
                 status = moved.lstat()
                 if (status.st_size, status.st_mtime_ns) == (entry.size, entry.mtime_ns):

@@ -1,5 +1,6 @@
 """What a change of config means for clients, and for the versions that stay."""
 
+from copy import deepcopy
 from dataclasses import asdict, replace
 
 from triton_operator.api.spec import Spec
@@ -12,8 +13,7 @@ from triton_operator.repository.record import Record, Revision
 
 def without_policy(config: ModelConfig) -> ModelConfig:
     """Copies a config without its version policy, since changing only that reloads nothing."""
-    copy = ModelConfig()
-    copy.CopyFrom(config)
+    copy = deepcopy(config)
     copy.ClearField("version_policy")
     return copy
 
@@ -62,10 +62,9 @@ def refuse_breaking_change(record: Record, new: Revision, spec: Spec) -> None:
     retrained = new.architecture is not None and new.architecture == record.current.architecture
     old, wanted = signature_of(old_config), signature_of(new_config)
     # Stating a limit for the first time is a choice, and may undercut the generous one that was generated.
-    if "maxBatchSize" in (spec.config or {}) and old_config.dynamic_batching.preferred_batch_size == [
-        GATHERED_ROWS
-    ]:
-        old = replace(old, max_batch_size=GATHERED_ROWS) if old.max_batch_size == MOST_ROWS else old
+    moderate = old_config.dynamic_batching.preferred_batch_size == [GATHERED_ROWS]
+    if moderate and old.max_batch_size == MOST_ROWS and "maxBatchSize" in (spec.config or {}):
+        old = replace(old, max_batch_size=GATHERED_ROWS)
     if difference := breaking_change(old, wanted, outputs_may_widen=retrained):
         raise StallingError(
             Reason.BREAKING_CHANGE,

@@ -1,6 +1,7 @@
 """Keeps ensembles and their members fitting together. Triton would unload an ensemble without a word."""
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 
 from triton_operator.api.spec import check_model_name
@@ -165,8 +166,7 @@ def rewired(config: ModelConfig, stand_ins: Mapping[tuple[str, int], str]) -> Mo
 
     `stand_ins` is by the name and the version that a step asks for, which may be LATEST.
     """
-    copy = ModelConfig()
-    copy.CopyFrom(config)
+    copy = deepcopy(config)
     for step in copy.ensemble_scheduling.step:
         if name := stand_ins.get((step.model_name, step.model_version)):
             step.model_name, step.model_version = name, LATEST

@@ -6,6 +6,7 @@ model fails while another loads. It is also put in the place of that version in 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from google.protobuf import json_format
@@ -200,17 +201,16 @@ class Trial:
     def _load(
         self, replica: Replica, name: str, version: int, config: ModelConfig, attempt: Attempt | None
     ) -> None:
-        named = ModelConfig()
-        named.CopyFrom(config)
+        named = deepcopy(config)
         named.name = name
         named.version_policy.specific.versions[:] = [version]
         text = json_format.MessageToJson(named, preserving_proto_field_name=True)
         try:
             load = Load(name, self._fleet.load_timeout, self._cancel, text, attempt)
             loading.command(replica, Expectation(name, (version,), name), load)
-        except StallingError as error:
+        except StallingError:
             # Triton 2.51 reports that it cannot read a member's config, and serves the ensemble all the same.
-            if attempt or isinstance(error, KillsServer) or version not in replica.ready_versions(name):
+            if attempt or version not in replica.ready_versions(name):
                 raise
 
     def _name(self, version: int) -> str:

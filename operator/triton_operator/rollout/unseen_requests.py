@@ -64,8 +64,7 @@ def ask_unseen(
 def _requests(spec: Spec, format: Format, inputs: Sequence[Port], rows: int) -> tuple[str, list[Exchange]]:
     """`rows` is the most that one request is to have, and 0 if the model has no batch axis."""
     examples = [each for each in spec.example_inputs if each.data is not None]
-    tested = next((test.inputs for test in spec.tests if test.inputs), [])
-    for kind, given in ((_EXAMPLES, examples), (_TEST, tested)):
+    for kind, given in ((_EXAMPLES, examples), (_TEST, spec.first_test_inputs)):
         if given and {each.name for each in given} <= {port.name for port in inputs}:
             first = tuple(map(Packed.of_tensor, given))
             several = tuple(

@@ -4,10 +4,11 @@ A warm-up that fails can kill the server. So a config gets one only for versions
 request in a trial.
 """
 
+from copy import deepcopy
 from dataclasses import replace
 
 from triton_operator.inspection.exchanges import Exchange
-from triton_operator.modelconfig import ModelConfig, edit, lenient_parse
+from triton_operator.modelconfig import edit, lenient_parse
 from triton_operator.repository.record import Revision
 
 _NAME = "triton-operator"
@@ -15,8 +16,7 @@ _RUNS = 2
 
 
 def with_warmup(revision: Revision, zeros: Exchange) -> Revision:
-    config = ModelConfig()
-    config.CopyFrom(lenient_parse(revision.config))
+    config = deepcopy(lenient_parse(revision.config))
     batched = config.max_batch_size > 0
     inputs = {
         each.name: {"data_type": f"TYPE_{each.data_type}", "dims": each.shape[batched:], "zero_data": True}
@@ -31,8 +31,7 @@ def keeping_warmup(new: Revision, old: Revision) -> Revision:
     """Carries the operator's warm-up over, for a change that is to reload nothing."""
     if without_warmup(old.config) == old.config:
         return new
-    config = ModelConfig()
-    config.CopyFrom(lenient_parse(new.config))
+    config = deepcopy(lenient_parse(new.config))
     config.model_warmup.extend(lenient_parse(old.config).model_warmup)
     return replace(new, config=edit(new.config, config))
 
@@ -41,7 +40,6 @@ def without_warmup(text: str) -> str:
     """Takes the operator's warm-up out of a config, and leaves any of the user's."""
     if [sample.name for sample in lenient_parse(text).model_warmup] != [_NAME]:
         return text
-    config = ModelConfig()
-    config.CopyFrom(lenient_parse(text))
+    config = deepcopy(lenient_parse(text))
     config.ClearField("model_warmup")
     return edit(text, config).rstrip("\n") + "\n"
