@@ -7,11 +7,11 @@ ARG TORCH=torch==2.13.0+cpu
 ARG TORCH_INDEX_URL=
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python3 -m venv /opt/venv
-RUN /opt/venv/bin/pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$TORCH" \
+RUN /opt/venv/bin/pip install --no-compile ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$TORCH" \
     || { echo "Cannot install $TORCH: set TORCH_INDEX_URL to the index of PyTorch's CPU builds" >&2; exit 1; }
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md deploy/image/trim.py /src/
 COPY operator /src/operator
-RUN /opt/venv/bin/pip install /src
+RUN /opt/venv/bin/pip install --no-compile /src && /opt/venv/bin/python /src/trim.py
 
 FROM ${BASE}
 RUN groupadd --gid 65532 nonroot \

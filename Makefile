@@ -9,7 +9,7 @@ VENV := .venv/.installed
 # In the order of the files, so that the long ones start first.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-all tools lint bench soak generate image image-check
+.PHONY: demo test test-slow test-all tools lint bench soak generate image cluster-test cluster-images cluster-test-existing
 
 demo: tools ## Serve a model on a local stack. KEEP=1 leaves the stack up.
 	@$(BIN)/python -m dev.demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -44,8 +44,14 @@ generate: $(VENV) ## Rewrite the CRD, its reference page and the ArgoCD patch.
 image: ## Build IMAGE. TORCH_INDEX_URL is the index of PyTorch's CPU builds.
 	$(BUILDER) build --tag '$(IMAGE)' --build-arg 'TORCH_INDEX_URL=$(TORCH_INDEX_URL)' $(ARGS) .
 
-image-check: $(VENV) ## Build the image and serve a model with it. Needs root, buildah and debootstrap.
-	$(BIN)/python -m dev.image_check $(ARGS)
+cluster-test: $(VENV) ## Run the chart on two real nodes. Needs root.
+	@$(BIN)/python -m dev.cluster_test $(ARGS)
+
+cluster-images: $(VENV) ## Build the images of cluster-test, and list their archives. Needs root.
+	@$(BIN)/python -m dev.cluster_test --images
+
+cluster-test-existing: $(VENV) ## Run the same scenarios in the cluster of CONTEXT, which has those images.
+	@$(BIN)/python -m dev.cluster_test --context='$(CONTEXT)' $(ARGS)
 
 # Python compiles the few modules that are used, when they are.
 $(VENV): pyproject.toml

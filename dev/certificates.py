@@ -1,6 +1,7 @@
-"""A throwaway certificate authority for servers on loopback."""
+"""A throwaway certificate authority for the servers of the tests."""
 
 import ipaddress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -19,7 +20,7 @@ class Certificates:
     key: Path
 
 
-def issue(folder: Path) -> Certificates:
+def issue(folder: Path, addresses: Sequence[str] = (HOST,)) -> Certificates:
     """Writes a new CA and a server certificate, under the names that MinIO looks for."""
     ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
     now = datetime.now(UTC)
@@ -39,7 +40,7 @@ def issue(folder: Path) -> Certificates:
 
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     names = x509.SubjectAlternativeName(
-        [x509.IPAddress(ipaddress.ip_address(HOST)), x509.DNSName("localhost")]
+        [*(x509.IPAddress(ipaddress.ip_address(each)) for each in addresses), x509.DNSName("localhost")]
     )
     ca = (
         draft("CN=local stack", ca_key)

@@ -1,21 +1,22 @@
-"""A real etcd and kube-apiserver on loopback. There is no kubelet, so no pod runs."""
+"""A real etcd and kube-apiserver on loopback. No pod runs unless nodes are added, as dev/cluster_test does."""
 
 import hashlib
 import json
-import os
 import secrets
-import subprocess
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from dev import ROOT, certificates
+from dev.kubectl import Kubectl
 from dev.process import HOST, Process, answers, free_port, wait_until
 from dev.tools import binary
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
 
+KUBERNETES_SERVICE = "10.96.0.1"
+_CONTROLLERS = "job,garbagecollector,serviceaccount,clusterrole-aggregation"
 AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -24,15 +25,17 @@ AUDIT_POLICY = {
 }
 
 
-class Cluster:
-    def __init__(self, folder: Path) -> None:
+class Cluster(Kubectl):
+    def __init__(self, folder: Path, address: str = HOST) -> None:
+        """Only inside a network namespace of its own may it be given another `address`, for nodes to reach."""
+        with_nodes = address != HOST
         self.folder = folder
         self.port = free_port()
-        self.url = f"https://{HOST}:{self.port}"
-        tls = certificates.issue(folder / "certs")
+        self.url = f"https://{address}:{self.port}"
+        tls = certificates.issue(folder / "certs", [address, KUBERNETES_SERVICE])
         self.ca_file = tls.ca
         self._tokens = {user: secrets.token_hex(16) for user in ("admin", "operator", "controller-manager")}
-        self.kubeconfig = self.kubeconfig_for(self._tokens["admin"])
+        super().__init__(self.kubeconfig_for(self._tokens["admin"]), folder / "home")
         self.operator_kubeconfig = self.kubeconfig_for(self._tokens["operator"])
         (folder / "tokens.csv").write_text(
             "".join(f"{token},{user},{user},system:masters\n" for user, token in self._tokens.items())
@@ -54,12 +57,13 @@ class Cluster:
         self._apiserver = self._server(
             "kube-apiserver",
             f"--etcd-servers={self._etcd_url}",
-            f"--bind-address={HOST}",
-            f"--advertise-address={HOST}",
+            f"--bind-address={address}",
+            f"--advertise-address={address}",
             f"--secure-port={self.port}",
             f"--tls-cert-file={tls.certificate}",
             f"--tls-private-key-file={tls.key}",
-            "--endpoint-reconciler-type=none",
+            f"--endpoint-reconciler-type={'lease' if with_nodes else 'none'}",
+            "--kubelet-preferred-address-types=InternalIP",
             "--service-cluster-ip-range=10.96.0.0/16",
             f"--service-account-key-file={tls.key}",
             f"--service-account-signing-key-file={tls.key}",
@@ -73,7 +77,8 @@ class Cluster:
         self._controller_manager = self._server(
             "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig_for(self._tokens['controller-manager'])}",
-            "--controllers=job,garbagecollector,serviceaccount,clusterrole-aggregation",
+            f"--controllers={'*' if with_nodes else _CONTROLLERS}",
+            f"--root-ca-file={tls.ca}",
             "--leader-elect=false",
             "--secure-port=0",
         )
@@ -108,25 +113,6 @@ class Cluster:
         established = ("wait", "--for=condition=Established", "-f", crds)
         wait_until(lambda: self.kubectl(*established, check=False).returncode == 0, 120, "the CRD")
 
-    def kubectl(
-        self, *args: str | Path, stdin: str | None = None, check: bool = True
-    ) -> subprocess.CompletedProcess[str]:
-        return self._run("kubectl", args, stdin, check)
-
-    def helm(
-        self, *args: str | Path, stdin: str | None = None, check: bool = True
-    ) -> subprocess.CompletedProcess[str]:
-        return self._run("helm", args, stdin, check)
-
-    def apply(self, *manifests: dict[str, Any]) -> None:
-        self.kubectl(
-            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
-        )
-
-    def get(self, *args: str) -> dict[str, Any]:
-        """`kubectl get`, parsed."""
-        return dict(json.loads(self.kubectl("get", *args, "-o", "json").stdout))
-
     @cached_property
     def api(self) -> "ApiClient":
         from kubernetes.config import new_client_from_config
@@ -156,23 +142,6 @@ class Cluster:
 
     def _server(self, program: str, *flags: str) -> Process:
         return Process([binary(program), *flags], self.folder / f"{program}.log")
-
-    def _run(
-        self, program: str, args: tuple[str | Path, ...], stdin: str | None, check: bool
-    ) -> subprocess.CompletedProcess[str]:
-        # The user's own kubectl and Helm settings could point at a real cluster.
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("KUBE", "HELM_"))}
-        env |= {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder / "home")}
-        result = subprocess.run(
-            [binary(program), *args], input=stdin or "", env=env, capture_output=True, text=True, timeout=600
-        )
-        if check and result.returncode:
-            error = subprocess.CalledProcessError(
-                result.returncode, result.args, result.stdout, result.stderr
-            )
-            error.add_note(result.stderr)
-            raise error
-        return result
 
     def __enter__(self) -> Self:
         try:

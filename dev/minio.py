@@ -36,6 +36,15 @@ class Bucket:
         return f"s3://{self.name}/{key}"
 
 
+def s3_client(endpoint: str, access_key: str, secret_key: str, ca_file: Path | None = None) -> "S3Client":
+    return boto3.Session(access_key, secret_key, region_name=REGION).client(
+        "s3",
+        endpoint_url=endpoint,
+        verify=str(ca_file) if ca_file else None,
+        config=Config(s3={"addressing_style": "path"}, proxies={}),
+    )
+
+
 class Minio:
     def __init__(self, folder: Path, tls: bool = False) -> None:
         self.port = free_port()
@@ -69,12 +78,7 @@ class Minio:
         self._process.kill()
 
     def client(self) -> "S3Client":
-        return boto3.Session(self.access_key, self.secret_key, region_name=REGION).client(
-            "s3",
-            endpoint_url=self.endpoint,
-            verify=str(self.ca_file) if self.ca_file else None,
-            config=Config(s3={"addressing_style": "path"}, proxies={}),
-        )
+        return s3_client(self.endpoint, self.access_key, self.secret_key, self.ca_file)
 
     def create_bucket(self, name: str) -> Bucket:
         client = self.client()

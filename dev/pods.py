@@ -42,9 +42,19 @@ class Pod:
 
     def launch(self, container: Manifest) -> Launch:
         volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
+        env: dict[str, str] = {}
+
+        def expand(text: str) -> str:
+            return re.sub(r"\$\((\w+)\)", lambda match: env.get(match[1], match[0]), text)
+
+        for variable in container.get("env", ()):
+            source = variable.get("valueFrom")
+            env[variable["name"]] = (
+                self._resolve(source) if source else expand(str(variable.get("value", "")))
+            )
         return Launch(
-            command=container.get("command", []) + container.get("args", []),
-            env={variable["name"]: _value(variable) for variable in container.get("env", ())},
+            command=[expand(word) for word in container.get("command", []) + container.get("args", [])],
+            env=env,
             mounts={
                 mount["mountPath"]: self._provide(volumes[mount["name"]])
                 for mount in container["volumeMounts"]
@@ -54,6 +64,16 @@ class Pod:
     def token(self) -> str:
         account = self.spec["serviceAccountName"]
         return self.cluster.kubectl("create", "token", account, "-n", self.namespace).stdout.strip()
+
+    def _resolve(self, source: Manifest) -> str:
+        match source:
+            case {"fieldRef": {"fieldPath": path}}:
+                return {"status.podIP": HOST, "metadata.name": self.folder.name}[path]
+            case {"secretKeyRef": {"name": name, "key": key}}:
+                return base64.b64decode(
+                    self.cluster.get("secret", name, "-n", self.namespace)["data"][key]
+                ).decode()
+        raise NotImplementedError(f"cannot resolve {source}")
 
     def _provide(self, volume: Manifest) -> Path:
         files: dict[str, bytes] = {}
@@ -79,12 +99,3 @@ class Pod:
 
 def _select(files: dict[str, bytes], source: Manifest) -> dict[str, bytes]:
     return {item["path"]: files[item["key"]] for item in source["items"]} if "items" in source else files
-
-
-def _value(variable: Manifest) -> str:
-    match variable:
-        case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
-            return HOST
-        case {"valueFrom": source}:
-            raise NotImplementedError(f"cannot resolve {source}")
-    return str(variable.get("value", ""))

@@ -32,6 +32,7 @@ class Group:
     programs: tuple[str, ...]
 
 
+KUBERNETES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy")
 GROUPS = (
     Group(
         "servers",
@@ -43,7 +44,7 @@ GROUPS = (
             "minio-server ==2025.01.20.14.49.07",
             "actionlint ==1.7.12",
         ),
-        ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm", "minio", "actionlint"),
+        ("etcd", *KUBERNETES, "kubectl", "helm", "minio", "actionlint"),
     ),
     Group("baselines", ("s5cmd ==2.3.0", "rclone ==1.73.3"), ("s5cmd", "rclone")),
 )

@@ -35,6 +35,8 @@ volume:
   storageClass: null # the cluster's default
   # The folder in the volume that Triton uses as its --model-repository.
   repositorySubpath: repository
+  # Where SELinux is enforced, only pods of one level can share a volume. "" sets none.
+  seLinuxLevel: "s0:c117,c421,c803"
 
 # Defaults for resources that name no endpoint, region or Secret.
 s3:
@@ -83,6 +85,8 @@ podLabels: {}
 extraArgs: []
 extraEnv: []
 
+# Leaves the user, the group and the SELinux level for OpenShift to choose: auto, true or false.
+openshift: auto
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532
@@ -117,12 +121,27 @@ triton:
   # With neither, models are put on the volume and nothing checks that they load.
   existingService: ""
   loadTimeout: 10m
+  # Only the holder of this key may load, unload or list models. The operator generates one for the chart's Triton.
+  repositoryKey:
+    enabled: true
+    # Or a Secret of your own, in the release's namespace, and the header that carries its value.
+    existingSecret: ""
+    secretKey: key
+    header: triton-operator-key
 
   # The rest applies to the chart's own Triton.
-  image: nvcr.io/nvidia/tritonserver:24.10-py3
+  image: nvcr.io/nvidia/tritonserver:26.10-py3
   replicas: 1
   # Unset, a new pod starts before an old one stops, except with a GPU and ReadWriteOnce.
   strategy: {}
+  # A pod takes no traffic while it lacks a model that the others serve.
+  waitForModels: true
+  # These two apply with ReadWriteMany. By default, replicas prefer different nodes.
+  podDisruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  topologySpreadConstraints: []
+  ipv6: false # set it where a pod's first address is IPv6
   runAsUser: 1000
   # Request the memory that your models need, or Triton is the first pod to be evicted.
   resources: {} # for a GPU, limits: {nvidia.com/gpu: 1}

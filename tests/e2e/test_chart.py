@@ -1,22 +1,26 @@
 """The chart's pods, run as processes with their rendered commands, mounts and service-account token."""
 
 import json
+import os
 import re
 import subprocess
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import urllib3
+from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
-from dev.chart import Release
+from dev.chart import CHART, Release
 from dev.cluster import Cluster
 from dev.minio import Minio
 from dev.node import Node
 from dev.process import HOST, Process, answers, free_port, wait_until
 from dev.running import COMMAND
 from dev.samples import ask, model_manifest, python_scaler, secret_manifest, torchscript_scaler, upload
-from dev.triton import Triton
+from dev.triton import InferenceError, Triton
 from tests.support.chart import render
+from triton_operator.serving.replica import Replica
 
 pytestmark = pytest.mark.slow
 
@@ -40,16 +44,23 @@ class Installation:
         self.url = f"http://{HOST}:{port}"
         self.release.install({"crd": {"install": False}, "health": {"port": port}} | values)
 
+    def prepare_volume(self):
+        pod = self.release.pod("triton", self.folder)
+        subprocess.run(pod.launch(*pod.spec["initContainers"]).on_host().command, check=True)
+
     def start_triton(self):
         pod = self.release.pod("triton", self.folder)
-        (prepare,), (container,) = pod.spec["initContainers"], pod.spec["containers"]
-        subprocess.run(pod.launch(prepare).on_host().command, check=True)
+        (container,) = pod.spec["containers"]
         launch = pod.launch(container).on_host()
         triton = Triton(self.claim / "repository", self.folder / "triton")
         triton.process.command[1:] = launch.command[1:] + triton.local_flags
         triton.process.env |= launch.env
         self.stack.callback(triton.stop)
         self.start(triton.process, container, triton.url)
+        words = container["readinessProbe"]["exec"]["command"]
+        command = [str(triton.port) if word == "8000" else word for word in words]
+        probe = replace(pod.launch(container), command=command).on_host()
+        subprocess.run(probe.command, env=probe.env | {"PATH": os.environ["PATH"]}, check=True)
         self.release.route_triton_service_to(triton.port)
         return triton
 
@@ -69,8 +80,13 @@ class Installation:
         self.start(self.operator, container, self.url)
 
     def start(self, process, container, url):
-        probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
+        probes = [
+            probe["httpGet"] for key, probe in container.items() if "Probe" in key and "httpGet" in probe
+        ]
         process.start().wait_until_ready(lambda: all(answers(url + probe["path"]) for probe in probes))
+
+    def key(self):
+        return self.cluster.get("secret/serving-triton-key", "-n", self.namespace).get("data")
 
     def deploy(self, manifest):
         self.cluster.apply(manifest)
@@ -113,13 +129,18 @@ def test_the_rendered_pods_do_the_main_job(installation, cluster, namespace, tmp
     s3 = {"endpoint": minio.endpoint, "secretName": "s3", "ca": {"configMapName": "ca", "key": "root.pem"}}
     installation.install({"triton": {"enabled": True}, "s3": s3})
 
-    triton = installation.start_triton()  # first, on an empty volume
+    installation.prepare_volume()
     installation.start_operator()
+    triton, key = installation.start_triton(), installation.key()
     manifest = model_manifest("scaler", None, namespace) | {
         "spec": {"source": {"uri": bucket.uri("model.pt")}}
     }
     installation.deploy(manifest)
 
+    with pytest.raises(InferenceError, match="403"):
+        triton.unload("scaler")
+    with pytest.raises(InferenceServerException, match="restricted"):
+        InferenceServerClient(f"{HOST}:{triton.grpc_port}").unload_model("scaler")
     assert ask(triton, "scaler") == 3
     status = cluster.get("tm/scaler", "-n", namespace)["status"]
     assert status["servers"] == {"loaded": 1, "total": 1}
@@ -130,12 +151,38 @@ def test_the_rendered_pods_do_the_main_job(installation, cluster, namespace, tmp
     exposed = urllib3.request("GET", f"{installation.url}/metrics").data.decode()
     assert {line.rpartition(" ")[0] for line in exposed.splitlines()} >= series_in_alerts()
 
+    cluster.helm("upgrade", "serving", CHART, "-n", namespace, "--reuse-values")
+    assert installation.key() == key
+    installation.operator.stop()
+    cluster.kubectl(
+        "patch", "secret/serving-triton-key", "-n", namespace, '-p={"data":null}'
+    )  # as a replace does
+    installation.start_operator()
+    assert installation.key() == key
+
     installation.kubectl(manifest, "delete", "--timeout=60s")
     assert not (installation.claim / "repository" / "scaler").exists()
     installation.operator.stop()
     assert installation.operator.returncode == 0
     assert all(json.loads(line) for line in installation.operator.output().splitlines())
     assert installation.refusals() == []
+
+
+def test_triton_understands_the_charts_ipv6_addresses(needs_triton, tmp_path):
+    pod = render({"triton": {"enabled": True, "ipv6": True}})["Deployment", "serving-triton"]["spec"][
+        "template"
+    ]
+    flags = [
+        flag.replace("[::]", "[::1]") for flag in pod["spec"]["containers"][0]["args"] if "-address=" in flag
+    ]
+    triton = Triton(
+        tmp_path, tmp_path.with_name(f"{tmp_path.name}-triton"), flags=[*flags, "--allow-metrics=true"]
+    )
+    triton.url = f"http://[::1]:{triton.port}"
+    with triton:
+        assert InferenceServerClient(f"[::1]:{triton.grpc_port}").is_server_live()
+        assert answers(f"http://[::1]:{triton.metrics_port}/metrics")
+        assert Replica(triton.url).takes_commands()
 
 
 @pytest.mark.parametrize(("watch", "executor"), [("namespaces", "job"), ("allNamespaces", "local")])

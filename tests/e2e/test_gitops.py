@@ -6,7 +6,7 @@ import pytest
 from dev import ROOT
 from dev.process import wait_until
 from dev.proxy import Fault
-from dev.samples import python_scaler
+from dev.samples import ensemble_around, python_scaler
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +16,7 @@ EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 def health(resource):
     lua = lupa.lua51.LuaRuntime()
     assert lua.eval("_VERSION") == "Lua 5.1"
+    lua.execute("package.loaded.os = { time = os.time, date = os.date }")
     lua.execute("getmetatable('').__index = nil; string, math, io, os = nil")
     lua.globals().obj = lua.table_from(resource, recursive=True)
     result = lua.execute((ROOT / "deploy/argocd/health.lua").read_text())
@@ -30,6 +31,11 @@ def test_health_follows_a_model_through_its_life(site):
     uri = site.upload("m", python_scaler(2) | {"weights.bin": bytes(1 << 20)})
     site.apply("m", uri)
     assert now() == unseen
+    ignored = site.get("m")
+    ignored["metadata"]["creationTimestamp"] = "2020-01-01T00:00:00Z"
+    assert health(ignored) == unseen  # it was edited since
+    ignored["metadata"]["managedFields"][0]["time"] = "2020-01-01T00:00:00Z"
+    assert health(ignored)[0] == "Degraded"
 
     site.proxy.inject(Fault(stall_after=1 << 19))
     site.start("--settle-time=0s")
@@ -43,7 +49,10 @@ def test_health_follows_a_model_through_its_life(site):
 
     site.apply("m", uri, suspend=True)
     site.until("m", lambda status: True)
-    assert now()[0] == "Suspended"
+    assert now() == ("Healthy", "Suspended, and was Ready until then")
+    site.apply("born-suspended", uri, suspend=True)
+    site.refused("born-suspended", "Suspended")
+    assert health(site.get("born-suspended"))[0] == "Degraded"
 
     site.apply("m", site.bucket.uri("missing.pt"))
     stalled = site.refused("m", "SourceNotFound").condition("Stalled")
@@ -68,6 +77,17 @@ def test_health_follows_a_model_through_its_life(site):
     newer = site.get("m")
     newer["status"]["conditions"].append({"type": "FromANewerRelease", "status": "False"})
     assert health(newer)[0] == "Healthy"
+
+
+def test_a_model_that_waits_past_its_deadline_is_degraded_and_still_recovers(site):
+    site.start()
+    site.apply("ensemble", None, config=ensemble_around("late"), progressDeadline="2s")
+    site.until("ensemble", lambda status: status.holds("Stalled"))
+    state, why = health(site.get("ensemble"))
+    assert (state, why.startswith("ProgressDeadlineExceeded"), "late" in why) == ("Degraded", True, True)
+    site.apply("late", site.upload("m", python_scaler(2)))
+    site.ready("ensemble")
+    assert health(site.get("ensemble"))[0] == "Healthy"
 
 
 def test_examples_pass_a_dry_run_and_do_not_drift_after_a_reconcile(site):

@@ -80,7 +80,11 @@ def test_jobs_are_bounded_and_cancelled_and_staging_outlasts_the_pod(site):
 @pytest.mark.parametrize(
     ("template", "condition", "words"),
     [
-        ({"container": {"resources": {"limits": {"memory": "20Mi"}}}}, "Stalled", "OOMKilled"),
+        (
+            {"container": {"resources": {"limits": {"memory": "20Mi"}}}},
+            "Stalled",
+            "job.resources.limits.memory",
+        ),
         ({"container": {"image": "no-such-image"}}, "Stalled", "ImagePullBackOff"),
         ({"pod": {"nodeSelector": {"gpu": "yes"}}}, "Reconciling", "Unschedulable"),
         ({"job": {"activeDeadlineSeconds": 2}}, "Stalled", "DeadlineExceeded"),

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import yaml
@@ -10,7 +12,7 @@ from tests.support.models import UNTRIED, message, trials, versions_on_disk, wai
 pytestmark = pytest.mark.slow
 
 
-def list_endpoint(site, name, server):
+def list_endpoint(site, name, server, ready=True):
     """An IPv4 slice may not hold a loopback address, but an FQDN slice takes it for a name."""
     site.cluster.apply(
         {
@@ -23,7 +25,7 @@ def list_endpoint(site, name, server):
             },
             "addressType": "FQDN",
             "ports": [{"name": "grpc", "port": server.grpc_port}, {"name": "http", "port": server.port}],
-            "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": False}}],
+            "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": ready}}],
         }
     )
 
@@ -52,8 +54,12 @@ def test_replicas_are_followed_as_they_join_restart_and_leave(site, start_triton
 
     list_endpoint(site, "first", first)
     assert site.ready("m").url == f"http://triton.{site.namespace}.svc:80/v2/models/m/infer"
+    list_endpoint(site, "second", second, ready=False)
+    assert served_by(2, 2).servers.waiting == 1
+    roll = site.volume / ".triton-operator/replicas.json"
+    assert list(json.loads(roll.read_text()).values()) == [first.url]
     list_endpoint(site, "second", second)
-    served_by(2, 2)
+    site.until("m", lambda status: not status.servers.waiting)
     assert [ask(first, "m"), ask(second, "m")] == [2, 2]
 
     second.stop()

@@ -7,11 +7,20 @@ from dev.chart import CHART
 from dev.tools import binary
 
 
-def render(values):
+def render(values, *flags):
     """The chart's manifests by (kind, name), for a release "serving" in the namespace "ml"."""
     values = {"crd": {"install": False}} | values
-    command = [binary("helm"), "template", "serving", CHART, "-n", "ml", "-f", "-"]
+    command = [binary("helm"), "template", "serving", CHART, "-n", "ml", "-f", "-", *flags]
     result = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
     if result.returncode:
         raise ValueError(result.stderr)
     return {(m["kind"], m["metadata"]["name"]): m for m in yaml.safe_load_all(result.stdout) if m}
+
+
+def job_in(manifests):
+    return yaml.safe_load(manifests["ConfigMap", "serving-job"]["data"]["job.yaml"])
+
+
+def pod_templates(manifests):
+    owners = manifests["Deployment", "serving"], manifests["Deployment", "serving-triton"], job_in(manifests)
+    return [owner["spec"]["template"] for owner in owners]

@@ -1,10 +1,9 @@
 import dataclasses
 
 import pytest
-import yaml
 from pydantic.alias_generators import to_camel
 
-from tests.support.chart import render
+from tests.support.chart import job_in, pod_templates, render
 from triton_operator.limits import Limits
 
 GPU = {"key": "nvidia.com/gpu", "operator": "Exists"}
@@ -13,15 +12,6 @@ WITH_GPU = {"enabled": True, "resources": {"limits": {"nvidia.com/gpu": 1, "memo
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 MINE = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "mine"}}}
 BESIDE_MINE = {"podAffinity": {REQUIRED: [MINE]}}
-
-
-def job_in(manifests):
-    return yaml.safe_load(manifests["ConfigMap", "serving-job"]["data"]["job.yaml"])
-
-
-def pod_templates(manifests):
-    owners = manifests["Deployment", "serving"], manifests["Deployment", "serving-triton"], job_in(manifests)
-    return [owner["spec"]["template"] for owner in owners]
 
 
 def operator_pod(manifests):

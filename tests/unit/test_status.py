@@ -6,7 +6,7 @@ from tests.support.revisions import resource, revision
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.reconcile.outcome import Activity, Outcome
 from triton_operator.reconcile.status import blocked, summarise, suspended
-from triton_operator.serving.fleet import ReplicaCount
+from triton_operator.serving.count import ReplicaCount
 
 SERVED = Outcome(revision({1: "a", 2: "b"}), deployed=True, up_to_date=True, replicas=ReplicaCount(2, 2))
 DOWN = TransientError(Reason.SOURCE_UNREACHABLE, "down")
@@ -84,3 +84,24 @@ def test_suspension_keeps_a_verdict_and_ends_work(facts, expected):
 
 def test_a_blocked_pass_keeps_what_is_known_of_the_model():
     assert told(blocked(after(SERVED), PENDING)) == ("Reconciling Deployed Loaded", "LoadPending")
+
+
+def test_failures_that_outlast_the_deadline_are_stalled_until_something_moves():
+    failing = replace(SERVED, up_to_date=False, error=DOWN)
+    first = summarise(resource(), failing)
+    assert told(summarise(resource(first.to_json()), failing))[0] == "Reconciling Deployed Loaded"
+
+    old = first.to_json() | {"retryingSince": "2020-01-01T00:00:00Z"}
+    assert not summarise(resource(old, progressDeadline="999999h"), failing).holds("Stalled")
+    assert blocked(resource(old), PENDING).holds("Stalled")
+    overdue = summarise(resource(old), failing)
+    assert told(overdue) == ("Deployed Loaded Stalled", "SourceUnreachable")
+    assert overdue.condition("Stalled").reason == "ProgressDeadlineExceeded"
+
+    def stalled(outcome, **status):
+        return summarise(resource(overdue.to_json() | status), outcome).holds("Stalled")
+
+    assert stalled(replace(SERVED, up_to_date=False, activity=Activity("Preparing", "")))
+    assert not stalled(replace(SERVED, up_to_date=False, activity=Activity("Pulling", "", (1, 2))))
+    assert not stalled(failing, observedGeneration=0)
+    assert summarise(resource(overdue.to_json()), SERVED).retrying_since is None

@@ -1063,6 +1063,13 @@ spec:
                 x-kubernetes-validations:
                 - message: interval must be at least 1s
                   rule: duration(self) >= duration('1s')
+              progressDeadline:
+                default: 10m
+                description: How long failures may be retried before the model is reported as Stalled. The retries
+                  go on.
+                maxLength: 32
+                pattern: ^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$
+                type: string
               suspend:
                 default: false
                 description: Stops reconciling. Deletion still proceeds.
@@ -1237,6 +1244,12 @@ spec:
                   total:
                     description: Known replicas.
                     type: integer
+                  waiting:
+                    type: integer
+                    description: Those among them whose pods take no traffic. They do not count against Ready.
+                  message:
+                    type: string
+                    description: Why a pod takes no traffic, and any kill for memory in the last hour.
                 required:
                 - loaded
                 - total
@@ -1255,6 +1268,10 @@ spec:
                 - bytesTotal
                 type: object
                 description: Present while pulling.
+              retryingSince:
+                type: string
+                description: When the failures that are being retried began. spec.progressDeadline counts from here.
+                format: date-time
               lastHandledReconcileAt:
                 type: string
                 description: The last value of the requestedAt annotation that was acted on.

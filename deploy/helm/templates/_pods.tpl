@@ -43,7 +43,7 @@
 {{- end -}}
 {{- /* Service links would add variables such as TRITON_OPERATOR_HEALTH_PORT=tcp://..., which read as flags. */ -}}
 enableServiceLinks: false
-securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
+securityContext: {{- include "operator.podSecurityContext" $ | nindent 2 }}
 {{- $optional := dict "affinity" $affinity "nodeSelector" $nodeSelector "tolerations" $tolerations "runtimeClassName" $own.runtimeClassName "priorityClassName" $.Values.priorityClassName "imagePullSecrets" $.Values.imagePullSecrets }}
 {{- range $field, $value := $optional }}
 {{- if $value }}
@@ -84,6 +84,10 @@ securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
   "allowed-bucket" .Values.tenants.allowedBuckets
   "executor" .Values.executor
 -}}
+{{- $key := include "operator.key" . | fromYaml }}
+{{- if $key.generated }}
+{{- $_ := set $flags "triton-key-secret" (print .Release.Namespace "/" $key.secret) }}
+{{- end }}
 {{- if eq .Values.executor "job" }}
 {{- $_ := set $flags "job-template" "/etc/triton-operator/job/job.yaml" }}
 {{- $_ := set $flags "max-jobs" .Values.job.maxConcurrent }}

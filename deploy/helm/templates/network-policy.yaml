@@ -37,6 +37,9 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "operator.selector" (list . "operator") | nindent 14 }}
+        # For the readiness probe, which asks the other pods what they serve.
+        - podSelector:
+            matchLabels: {{- include "operator.selector" (list . "triton") | nindent 14 }}
       ports: [{port: http}, {port: grpc}]
     {{- with $policy.tritonFrom }}
     - from: {{- toYaml . | nindent 8 }}

@@ -31,6 +31,15 @@ spec:
             - name: TRITON_OPERATOR_HEALTH_HOST
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - {name: TRITON_OPERATOR_OWN_POD, value: "{{ .Release.Namespace }}/$(POD_NAME)"}
+            {{- $key := include "operator.key" . | fromYaml }}
+            {{- if and $key (not $key.generated) }}
+            {{- include "operator.keyVariable" $key | nindent 12 }}
+            - {name: TRITON_OPERATOR_TRITON_HEADER, value: "{{ $key.header }}=$(REPOSITORY_KEY)"}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -18,6 +18,13 @@ rules:
   {{- else if eq $purpose "triton" }}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
   - {apiGroups: [""], resources: [services], resourceNames: [{{ include "operator.tritonService" $ | splitList "/" | last | quote }}], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  {{- else if eq $purpose "self" }}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  {{- $key := include "operator.key" $ | fromYaml }}
+  {{- if $key.generated }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote $key.secret }}], verbs: [get, patch]}
+  {{- end }}
   {{- else if eq $purpose "jobs" }}
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
@@ -50,6 +57,7 @@ metadata:
 {{- range include "operator.namespaces" . | splitList " " }}
 {{- include "operator.grant" (list $ "models" .) }}
 {{- end }}
+{{- include "operator.grant" (list . "self" .Release.Namespace) }}
 {{- with include "operator.tritonService" . }}
 {{- include "operator.grant" (list $ "triton" (splitList "/" . | first)) }}
 {{- end }}

@@ -1,6 +1,8 @@
 {{- if .Values.triton.enabled }}
 {{- $triton := .Values.triton }}
 {{- $repository := print "/models/" .Values.volume.repositorySubpath }}
+{{- $key := include "operator.key" . | fromYaml }}
+{{- $waits := dig "waitForModels" true $triton }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
@@ -28,6 +30,17 @@ spec:
       {{- include "operator.pod" (list . "triton" $triton) | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 45
+      {{- if $triton.topologySpreadConstraints }}
+      topologySpreadConstraints: {{- toYaml $triton.topologySpreadConstraints | nindent 8 }}
+      {{- else if eq .Values.volume.accessMode "ReadWriteMany" }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway # or the pod from a drained node could find no other
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "operator.selector" (list . "triton") | nindent 14 }}
+      {{- end }}
       initContainers:
         # Triton may start before the operator, and needs its repository to exist.
         # This runs as the operator's user, who must own the folder.
@@ -50,11 +63,31 @@ spec:
             # One broken model must neither stop the server nor take it out of the Service.
             - --exit-on-error=false
             - --strict-readiness=false
+            {{- range $flag := list "--http-restricted-api" "--grpc-restricted-protocol" }}
+            {{- /* Triton exits if it is told twice to restrict one API. */}}
+            {{- if and $key (not (regexMatch (print $flag "[= ][a-z,-]*model-repository") (join " " $triton.extraArgs))) }}
+            - {{ printf "%s=model-repository:%s=$(REPOSITORY_KEY)" $flag $key.header | quote }}
+            {{- end }}
+            {{- end }}
+            {{- if $triton.ipv6 }}
+            - "--http-address=ipv6:[::]"
+            - "--grpc-address=[::]"
+            - "--metrics-address=ipv6:[::]"
+            {{- end }}
             {{- range $triton.extraArgs }}
             - {{ quote . }}
             {{- end }}
           env:
             - {name: HOME, value: /tmp}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- with $key }}
+            {{- include "operator.keyVariable" . | nindent 12 }}
+            {{- end }}
             {{- with $triton.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -72,25 +105,47 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
+            {{- if $waits }}
+            exec:
+              command:
+                - sh
+                - -c
+                # The pod of an image without Python is ready once it listens.
+                - command -v python3 >/dev/null || exit 0; exec python3 -I -S "$@"
+                - sh
+                - /etc/triton-operator/ready.py
+                - /models/.triton-operator/replicas.json
+                - "8000"
+                - {{ $key.header | default "" | quote }}
+            {{- else }}
             httpGet: {path: /v2/health/ready, port: http}
+            {{- end }}
             periodSeconds: 5
-            timeoutSeconds: 5
+            timeoutSeconds: 15
           lifecycle:
             # Triton refuses new requests from SIGTERM on, so let the Service drop this pod first.
             preStop:
               exec: {command: [sleep, "10"]}
           resources: {{- toYaml $triton.resources | nindent 12 }}
-          {{- $user := dict }}
-          {{- with $triton.runAsUser }}{{ $user = dict "runAsUser" . }}{{ end }}
-          securityContext: {{- merge $user .Values.securityContext | toYaml | nindent 12 }}
+          securityContext: {{- include "operator.tritonSecurityContext" . | nindent 12 }}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            - {name: probe, mountPath: /etc/triton-operator, readOnly: true}
       volumes:
         {{- include "operator.volumes" . | nindent 8 }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ quote $triton.sharedMemory }}}
+        - name: probe
+          configMap:
+            name: {{ include "operator.name" . }}-triton
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+data:
+  ready.py: | {{- .Files.Get "files/ready.py" | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service

@@ -134,6 +134,8 @@ class Spec(ApiModel):
         json_schema_extra=cel(("duration(self) >= duration('1s')", _INTERVAL_TOO_SHORT)),
     )
     """How often the source and the volume are checked, such as 30s or 1h."""
+    progress_deadline: str = Field(default="10m", pattern=duration.PATTERN, max_length=32)
+    """How long failures may be retried before the model is reported as Stalled. The retries go on."""
     suspend: bool = False
     """Stops reconciling. Deletion still proceeds."""
     deletion_policy: Literal["Delete", "Retain"] = "Delete"

@@ -51,6 +51,10 @@ class Servers(StatusModel):
     """Replicas that serve the version."""
     total: int
     """Known replicas."""
+    waiting: int | None = None
+    """Those among them whose pods take no traffic. They do not count against Ready."""
+    message: str | None = None
+    """Why a pod takes no traffic, and any kill for memory in the last hour."""
 
 
 class Progress(StatusModel):
@@ -115,6 +119,8 @@ class Status(StatusModel):
     """How many Triton replicas serve the version. Absent if no Triton is configured."""
     progress: Progress | None = None
     """Present while pulling."""
+    retrying_since: str | None = Field(default=None, json_schema_extra={"format": "date-time"})
+    """When the failures that are being retried began. spec.progressDeadline counts from here."""
     last_handled_reconcile_at: str | None = None
     """The last value of the requestedAt annotation that was acted on."""
     conditions: list[Condition] = Field(

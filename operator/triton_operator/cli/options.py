@@ -24,6 +24,15 @@ def seconds(text: str) -> float:
         raise typer.BadParameter(str(error)) from None
 
 
+def headers(text: str | None) -> dict[str, str]:
+    """Reads --triton-header. An error leaves out the text, which is a secret."""
+    if not text:
+        return {}
+    if not (match := re.fullmatch(r"\s*([\w.-]+)\s*=\s*([!-~](?:[ -~]*[!-~])?)\s*", text, re.ASCII)):
+        fail("--triton-header must be NAME=VALUE, on one line and in ASCII.")
+    return {match[1]: match[2]}
+
+
 def _duration(text: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(parser=seconds, metavar="DURATION", help=text)
     return option
@@ -39,6 +48,14 @@ TritonUrls = Annotated[
     list[str] | None,
     typer.Option(
         help="The HTTP address of a Triton replica. End it in ?grpc=PORT to load over gRPC. Repeatable."
+    ),
+]
+TritonHeader = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME=VALUE",
+        envvar="TRITON_OPERATOR_TRITON_HEADER",
+        help="What Triton's --http-restricted-api and --grpc-restricted-protocol ask for.",
     ),
 ]
 LoadTimeout = Annotated[float, _duration("How long one load may take before it is looked at again.")]

@@ -32,6 +32,16 @@ def run(
     triton_service: Annotated[
         str | None, typer.Option(metavar="NS/NAME", help="A Service whose endpoints are Triton replicas.")
     ] = None,
+    triton_header: options.TritonHeader = None,
+    triton_key_secret: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NS/NAME", help="A Secret to fill with a key, which Triton is to ask of the operator."
+        ),
+    ] = None,
+    own_pod: Annotated[
+        str | None, typer.Option(metavar="NS/NAME", help="This pod, whose status tells of a kill for memory.")
+    ] = None,
     load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
     settle_time: options.SettleTime = "30s",  # type: ignore[assignment]
     sandbox: options.Sandboxing = SandboxMode.AUTO,
@@ -74,13 +84,16 @@ def run(
     from contextlib import closing
 
     from triton_operator.controller import health
+    from triton_operator.controller.containers import OwnContainer
     from triton_operator.controller.jobs.executor import JobExecutor
     from triton_operator.controller.jobs.template import JobTemplate
     from triton_operator.controller.kube import ApiError, Kube
     from triton_operator.controller.metrics import Metrics
     from triton_operator.controller.replicas import ReplicaMonitor
+    from triton_operator.controller.repository_key import RepositoryKey
     from triton_operator.controller.service import FatalError, Service
     from triton_operator.errors import ModelError
+    from triton_operator.prepare.deaths import Deaths
     from triton_operator.prepare.executor import LocalExecutor
     from triton_operator.reconcile.debounce import Debounce
     from triton_operator.reconcile.environment import Runtime
@@ -96,8 +109,14 @@ def run(
     for name in namespaces:
         if not options.NAMESPACE.fullmatch(name):
             options.fail(f"--namespace {name!r} is not a namespace's name.")
-    if triton_service and not re.fullmatch("/".join([options.NAMESPACE.pattern] * 2), triton_service):
-        options.fail(f"--triton-service {triton_service!r} must be NAMESPACE/NAME.")
+    references = {
+        "triton-service": triton_service,
+        "triton-key-secret": triton_key_secret,
+        "own-pod": own_pod,
+    }
+    for flag, reference in references.items():
+        if reference and not re.fullmatch(f"{options.NAMESPACE.pattern}/[a-z0-9][-.a-z0-9]*", reference):
+            options.fail(f"--{flag} {reference!r} must be NAMESPACE/NAME.")
     if stall_time < 1:
         options.fail("--stall-time must be at least 1s.")
     if (executor is ExecutorKind.JOB) != (job_template is not None):
@@ -128,21 +147,23 @@ def run(
             _OWN_NAMESPACE.read_text().strip() if _OWN_NAMESPACE.exists() else [*namespaces, "default"][0]
         )
         template = JobTemplate(job_template, shared.root, own_namespace) if job_template else None
-        fleet = Fleet(triton_url or (), load_timeout) if triton_url or triton_service else None
+        headers = options.headers(triton_header)
+        fleet = Fleet(triton_url or (), load_timeout, headers) if triton_url or triton_service else None
         kube = Kube()
     except (ValueError, ApiError) as error:
         options.fail(error)
 
+    itself = OwnContainer(kube, own_pod)
+    setup = f"{releases()} {sandbox} {landlock_available()} {fleet is None} {template and template.digest}"
+    setup += itself.memory_limit
     with closing(Sandbox(sandbox, limits)) as confinement:
-        local = LocalExecutor(confinement)
+        local = LocalExecutor(confinement, Deaths(setup, itself.killed))
         jobs = JobExecutor(kube, template, sandbox, max_jobs, local) if template else None
-        setup = (
-            f"{releases()} {sandbox} {landlock_available()} {fleet is None} {template and template.digest}"
-        )
         runtime = Runtime(shared, jobs or local, policy, limits, fleet, Debounce(settle_time), setup)
         metrics = Metrics(shared.root, lambda: downloaded_bytes() + (jobs.downloaded_bytes if jobs else 0))
-        monitor = ReplicaMonitor(fleet, kube, triton_url or (), triton_service) if fleet else None
-        service = Service(kube, runtime, namespaces, monitor, metrics, stall_time)
+        monitor = ReplicaMonitor(fleet, kube, triton_url or (), triton_service, shared) if fleet else None
+        key = RepositoryKey(kube, triton_key_secret, shared, fleet) if fleet and triton_key_secret else None
+        service = Service(kube, runtime, namespaces, monitor, key, metrics, stall_time)
         try:
             if health_port:
                 health.serve(service.health, metrics.registry, health_host, health_port)

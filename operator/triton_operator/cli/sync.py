@@ -24,6 +24,7 @@ def sync(
     volume: options.VolumePath,
     repository_subpath: options.Subpath = "repository",
     triton_url: options.TritonUrls = None,
+    triton_header: options.TritonHeader = None,
     output: Annotated[
         Output, typer.Option("--output", "-o", help="json prints the resources with their status.")
     ] = Output.TEXT,
@@ -54,7 +55,7 @@ def sync(
                 LocalExecutor(stack.enter_context(closing(Sandbox(sandbox, limits)))),
                 AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True),
                 limits,
-                Fleet(triton_url, load_timeout) if triton_url else None,
+                Fleet(triton_url, load_timeout, options.headers(triton_header)) if triton_url else None,
                 setup=uuid.uuid4().hex,  # whoever runs it again wants another try
             )
         except ValueError as error:

@@ -16,6 +16,7 @@ from triton_operator.controller.kube import ApiError, Json, Kube, models_path
 from triton_operator.controller.metrics import Metrics
 from triton_operator.controller.reporting import KubernetesControlPlane
 from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.reconcile import deadline
 from triton_operator.reconcile import status as statuses
 from triton_operator.reconcile.deletion import finalize
 from triton_operator.reconcile.environment import Environment, Runtime
@@ -122,10 +123,12 @@ class Passes:
     ) -> Result:
         outcome = run_pass(resource, env)
         status = control_plane.conclude(outcome)
-        wait = self._conclude(control_plane, status, outcome.problem)
+        # A pod that failed to load the model waits outside the Service for another try.
+        problem = outcome.problem or (outcome.replicas.failure if outcome.replicas else None)
+        wait = self._conclude(control_plane, status, problem)
         return Result(
             outcome.retry_after or wait,
-            failed=outcome.problem is not None and not outcome.retry_after,
+            failed=problem is not None and not outcome.retry_after,
             model=resource.model_name,
             fingerprint=(
                 outcome.published and outcome.published.identity,
@@ -147,7 +150,10 @@ class Passes:
             return interval
         self._metrics.errors.labels(problem.reason).inc()
         control_plane.warn_once(problem.reason, problem.message)
-        return longest_delay(problem.reason, interval)
+        delay = longest_delay(problem.reason, interval)
+        if status.retrying_since and not status.holds("Stalled"):
+            return min(delay, max(deadline.seconds_left(resource, status.retrying_since), 1))
+        return delay
 
     def _delete(self, resource: TritonModel, env: Environment) -> Result:
         metadata = resource.metadata

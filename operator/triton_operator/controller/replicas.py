@@ -1,11 +1,17 @@
 """Follows the Triton replicas as they come, go and restart."""
 
+import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+from triton_operator.controller.containers import Container
 from triton_operator.controller.kube import ApiError, Json, Kube
+from triton_operator.repository.files import write_atomically
+from triton_operator.repository.volume import Volume
 from triton_operator.serving.errors import Unreachable
 from triton_operator.serving.fleet import Fleet
+from triton_operator.serving.pod import Pod
 from triton_operator.serving.replica import Replica
 
 _HTTP_PORT, _GRPC_PORT = 8000, 8001
@@ -13,9 +19,9 @@ _HTTP_PORT, _GRPC_PORT = 8000, 8001
 _Served = set[tuple[str, int]]
 
 
-def urls_in(endpoint_slices: Sequence[Json]) -> list[str]:
-    """Pods that are not ready count, since they may be waiting for their models."""
-    urls: dict[str, str] = {}
+def endpoints_in(endpoint_slices: Sequence[Json]) -> dict[str, Json]:
+    """Gives each pod's endpoint by its address. Pods that are not ready count, since they may await their models."""
+    found: dict[str, tuple[str, Json]] = {}
     # A dual-stack Service lists each pod twice.
     for each in sorted(endpoint_slices, key=lambda each: str(each["addressType"])):
         ports = each.get("ports") or []
@@ -25,8 +31,8 @@ def urls_in(endpoint_slices: Sequence[Json]) -> list[str]:
             if port and not endpoint.get("conditions", {}).get("terminating"):
                 address = endpoint["addresses"][0]
                 url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-                urls.setdefault(endpoint.get("targetRef", {}).get("uid") or url, url + grpc)
-    return list(urls.values())
+                found.setdefault(endpoint.get("targetRef", {}).get("uid") or url, (url + grpc, endpoint))
+    return dict(found.values())
 
 
 def _http_port(ports: Sequence[Json]) -> int | None:
@@ -42,9 +48,14 @@ def _is_grpc(port: Json) -> bool:
 
 
 class ReplicaMonitor:
-    def __init__(self, fleet: Fleet, kube: Kube, urls: Sequence[str], service: str | None) -> None:
+    def __init__(
+        self, fleet: Fleet, kube: Kube, urls: Sequence[str], service: str | None, volume: Volume
+    ) -> None:
         self._fleet, self._kube, self._urls, self._service = fleet, kube, urls, service
         self._served: dict[str, _Served | None] | None = None
+        self._states: dict[str, object] = {}
+        self._containers: dict[tuple[str, bool], Container | None] = {}
+        self._roll = volume.state / "replicas.json"
         self._forbidden = False
         self._pool = ThreadPoolExecutor(16, "replicas")
 
@@ -53,9 +64,37 @@ class ReplicaMonitor:
             namespace, name = self._service.split("/")
             path = f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
             found = list(self._kube.items(path, labelSelector=f"kubernetes.io/service-name={name}"))
-            self._fleet.update([*self._urls, *urls_in(found)])
+            self._fleet.update(self._urls, self._pods(namespace, endpoints_in(found)))
+            self._write_roll()
             if found and not self._fleet.service_url:
                 self._fleet.service_url = self._service_url(namespace, name)
+
+    def _pods(self, namespace: str, endpoints: dict[str, Json]) -> dict[str, Pod]:
+        """Describes each endpoint. A pod that is ready is read once, and any other each time."""
+        known, self._containers, pods = self._containers, {}, {}
+        for address, endpoint in endpoints.items():
+            name = endpoint.get("targetRef", {}).get("name")
+            ready = endpoint.get("conditions", {}).get("ready") is not False
+            container = known.get((name, ready))
+            if name and not (ready and (name, ready) in known):
+                container = Container.read(self._kube, namespace, name, "tritonserver")
+            self._containers[name, ready] = container
+            pods[address] = Pod(
+                name or address.partition("?")[0],
+                ready,
+                container.running if container else None,
+                container.killed("Triton", "triton.resources") if container else None,
+            )
+        return pods
+
+    def _write_roll(self) -> None:
+        """Lists the pods that take traffic on the volume, where the chart's readiness probe finds its peers."""
+        text = json.dumps(
+            {each.pod.name: each.url for each in self._fleet.replicas if each.pod and each.takes_traffic}
+        )
+        with suppress(OSError):  # Each pass tells its resource what is wrong with the volume.
+            if not self._roll.exists() or self._roll.read_bytes() != text.encode():
+                write_atomically(self._roll, text)
 
     def _service_url(self, namespace: str, name: str) -> str | None:
         """Reads the Service for its port, which may differ from the pods'. A role that may not gives no URL."""
@@ -77,11 +116,13 @@ class ReplicaMonitor:
             for replica, served in zip(replicas, self._pool.map(_served, replicas), strict=True)
         }
         before, self._served = self._served, now
+        states, self._states = (
+            self._states,
+            {each.url: (now[each.url] is None, each.takes_traffic, each.killed) for each in replicas},
+        )
         if before is None:
             return set()
-        if {url: served is None for url, served in before.items()} != {
-            url: served is None for url, served in now.items()
-        }:
+        if states != self._states:
             return None
         return {
             model for url, served in now.items() for model, _ in (served or set()) ^ (before[url] or set())

@@ -31,6 +31,7 @@ class KubernetesControlPlane:
         self._unreported: Outcome | None = None
         # An unchanged problem gets no second Event.
         self._known = {(each.reason, each.message) for each in resource.status.conditions}
+        self._known_of_pods = (resource.status.servers and resource.status.servers.message) or ""
 
     def secret(self, name: str) -> Secret:
         namespace = self.resource.metadata.namespace
@@ -112,7 +113,8 @@ class KubernetesControlPlane:
         return status
 
     def warn_once(self, reason: str, message: str) -> None:
-        if not any(reason == known and message.startswith(text) for known, text in self._known):
+        told = any(reason == known and message.startswith(text) for known, text in self._known)
+        if not told and message not in self._known_of_pods:
             self.event(reason, message, warning=True)
 
     def event(self, reason: str, message: str, *, warning: bool = False) -> None:

@@ -13,6 +13,7 @@ from triton_operator.controller.kube import ApiError, Json, Kube
 from triton_operator.controller.metrics import Metrics
 from triton_operator.controller.passes import Passes
 from triton_operator.controller.replicas import ReplicaMonitor
+from triton_operator.controller.repository_key import RepositoryKey
 from triton_operator.controller.resync import Resync
 from triton_operator.controller.scheduler import Scheduler
 from triton_operator.controller.watch import Watcher
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 1.0
 _SWEEP_SECONDS = 300.0
 _LEFTOVERS_SECONDS = 2.0
+_KEY_SECONDS = 10.0
 _RESYNCS_PER_STALL = 6
 _SHUTDOWN_SECONDS = 10.0
 
@@ -41,11 +43,12 @@ class Service:
         runtime: Runtime,
         namespaces: Sequence[str],
         monitor: ReplicaMonitor | None,
+        key: RepositoryKey | None,
         metrics: Metrics,
         stall_seconds: float,
     ) -> None:
         self._runtime, self._namespaces, self._monitor = runtime, namespaces, monitor
-        self._stall_seconds = stall_seconds
+        self._key, self._stall_seconds = key, stall_seconds
         self._claims = Claims(namespaces)
         self._resync = Resync(kube, namespaces)
         self._scheduler = Scheduler(Passes(kube, self._claims, runtime, metrics).run)
@@ -73,6 +76,7 @@ class Service:
             )
             if self._monitor:
                 loops.append(asyncio.create_task(self._every(_TICK_SECONDS, self._follow_replicas, 0)))
+                loops.append(asyncio.create_task(self._every(_KEY_SECONDS, self._keep_key)))
             self.health.not_ready = None
             logger.info("Watching %s.", ", ".join(self._namespaces) or "all namespaces")
             await self._watch()
@@ -93,6 +97,8 @@ class Service:
                     logger.error("%s", self._runtime.volume.explain(error))
                 if self._monitor:
                     await asyncio.to_thread(self._monitor.discover)
+                    # New pods start once there is a key, and by then they must find their peers on the volume.
+                    await self._keep_key()
                     await asyncio.to_thread(self._monitor.changed_models)
                 # Every claim must be known before any pass settles one.
                 bodies = await asyncio.to_thread(self._resync.list_all, metadata_only=False)
@@ -161,6 +167,10 @@ class Service:
         self._scheduler.wake(
             None if models is None else [key for model in models for key in self._claims.owners(model)]
         )
+
+    async def _keep_key(self) -> None:
+        if self._key:
+            await asyncio.to_thread(self._key.ensure)
 
     def _clear_leftovers(self) -> None:
         with suppress(OSError):  # Each pass tells its resource what is wrong with the volume.

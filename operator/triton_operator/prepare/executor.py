@@ -1,10 +1,12 @@
 """Where `prepare` runs: in this process by default, or as a Job."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Protocol
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, TransientError
+from triton_operator.prepare.deaths import Deaths
 from triton_operator.prepare.job.handoff import sole_writer
 from triton_operator.prepare.run import Prepared, PrepareRequest, prepare
 from triton_operator.repository.store import ModelStore
@@ -27,8 +29,8 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandbox: Sandbox, deaths: Deaths | None = None) -> None:
+        self._sandbox, self._deaths = sandbox, deaths
 
     def prepare(
         self,
@@ -39,7 +41,8 @@ class LocalExecutor:
         cancel: Cancellation,
     ) -> Prepared:
         self.release(request.store)
-        return prepare(request, access, self._sandbox, progress, cancel)
+        with self._deaths.counting(request, waiting, cancel) if self._deaths else nullcontext():
+            return prepare(request, access, self._sandbox, progress, cancel)
 
     def release(self, store: ModelStore) -> None:
         """A Job outlives a switch of executors. Without its order, one that has yet to start does nothing."""

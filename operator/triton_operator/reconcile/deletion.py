@@ -99,6 +99,7 @@ def _remove(record: Record, store: ModelStore, runtime: Runtime) -> None:
         with safe_removal(store, fleet, WHOLE, keep_config=CONFIG not in ours):
             store.take_down(destination, placeholder=bool(fleet and fleet.polls()))
         if fleet:
+            fleet.evict(store.name)  # from a pod that finished starting meanwhile
             fleet.await_unloaded(store.name, fleet.replicas)
         if not foreign:
             shutil.rmtree(destination, ignore_errors=True)

@@ -20,14 +20,15 @@ from triton_operator.reconcile.outcome import Activity, Outcome
 from triton_operator.reconcile.retries import SOON_SECONDS
 from triton_operator.repository.record import Record, Revision, spec_digest
 from triton_operator.repository.survey import compare
-from triton_operator.serving.fleet import Fleet, ReplicaCount
+from triton_operator.serving.count import ReplicaCount, sum_up
+from triton_operator.serving.fleet import Fleet
 
 _CHECK_SECONDS = 1.0
 
 
 def none_loaded(env: Environment) -> ReplicaCount | None:
     fleet = env.runtime.fleet
-    return ReplicaCount(0, len(fleet.replicas)) if fleet else None
+    return replace(sum_up(fleet.replicas, {}, []), loaded=0, problem=None) if fleet else None
 
 
 def check_served(resource: TritonModel, env: Environment, outcome: Outcome, *, load: bool) -> Outcome:
@@ -64,7 +65,11 @@ class InterimStatus:
 
     def recount(self, count: ReplicaCount) -> None:
         before = self._outcome.replicas
-        if not before or (before.loaded, before.total) != (count.loaded, count.total):
+        if not before or (before.loaded, before.total, before.waiting) != (
+            count.loaded,
+            count.total,
+            count.waiting,
+        ):
             self._outcome = replace(self._outcome, replicas=count)
             self.show(self._activity)
 
@@ -107,7 +112,8 @@ def _keep_loaded(
                 count = _converge(resource, env, fleet, record.current, over, load=True)
             if status:
                 status.recount(count)
-            over.sleep(SOON_SECONDS if isinstance(count.problem, StallingError) else _CHECK_SECONDS)
+            refused = count.failure or isinstance(count.problem, StallingError)
+            over.sleep(SOON_SECONDS if refused else _CHECK_SECONDS)
 
 
 def _converge(

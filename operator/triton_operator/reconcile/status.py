@@ -16,9 +16,11 @@ from triton_operator.api.status import (
 )
 from triton_operator.errors import ModelError, StallingError
 from triton_operator.modelconfig import TensorSignature, lenient_parse, signature_of
-from triton_operator.reconcile.outcome import Outcome
+from triton_operator.reconcile import deadline
+from triton_operator.reconcile.outcome import Activity, Outcome
 from triton_operator.repository import history
 from triton_operator.repository.record import Record, Revision
+from triton_operator.serving.count import ReplicaCount
 
 DIGEST_PREFIX = "sha256:"
 _MAX_MESSAGE = 4000
@@ -36,10 +38,9 @@ def _because(holds: bool, error: ModelError) -> _Verdict:
 
 def summarise(resource: TritonModel, outcome: Outcome) -> Status:
     previous, replicas, activity = resource.status, outcome.replicas, outcome.activity
-    conditions = [
-        _condition(resource, kind, verdict)
-        for kind, verdict in _verdicts(outcome, resource.spec.rollback_to).items()
-    ]
+    verdicts = _verdicts(outcome, resource.spec.rollback_to)
+    since = _apply_deadline(resource, verdicts, activity)
+    conditions = [_condition(resource, kind, verdict) for kind, verdict in verdicts.items()]
     reads_source = resource.spec.source and not resource.spec.rollback_to
     if not outcome.source_seen and reads_source and (source := previous.condition("SourceAvailable")):
         conditions.append(source)
@@ -48,7 +49,8 @@ def summarise(resource: TritonModel, outcome: Outcome) -> Status:
         observed_generation=resource.metadata.generation,
         deployed=outcome.deployed,
         model_name=resource.model_name,
-        servers=Servers(loaded=replicas.loaded, total=replicas.total) if replicas else None,
+        servers=_servers(replicas) if replicas else None,
+        retrying_since=since,
         progress=Progress(bytes_done=progress[0], bytes_total=progress[1]) if progress else None,
         last_handled_reconcile_at=(outcome.finished and resource.metadata.requested_at)
         or previous.last_handled_reconcile_at,
@@ -79,6 +81,7 @@ def suspended(resource: TritonModel) -> Status:
             "observed_generation": resource.metadata.generation,
             "conditions": conditions,
             "progress": None,
+            "retrying_since": None,
         }
     )
 
@@ -86,9 +89,10 @@ def suspended(resource: TritonModel) -> Status:
 def blocked(resource: TritonModel, error: ModelError) -> Status:
     """Gives the status of a pass that could not begin, or a deletion that has to wait. The rest of it stands."""
     kind = "Stalled" if isinstance(error, StallingError) else "Reconciling"
+    verdicts = {"Ready": _because(False, error), kind: _because(True, error)}
+    since = _apply_deadline(resource, verdicts, None)
     conditions = [
-        _condition(resource, "Ready", _because(False, error)),
-        _condition(resource, kind, _because(True, error)),
+        *(_condition(resource, kind, verdict) for kind, verdict in verdicts.items()),
         *(old for old in resource.status.conditions if old.type not in ("Ready", "Stalled", "Reconciling")),
     ]
     return resource.status.model_copy(
@@ -96,14 +100,50 @@ def blocked(resource: TritonModel, error: ModelError) -> Status:
             "observed_generation": resource.metadata.generation,
             "conditions": conditions,
             "progress": None,
+            "retrying_since": since,
         }
     )
+
+
+def _apply_deadline(
+    resource: TritonModel, verdicts: dict[str, _Verdict], activity: Activity | None
+) -> str | None:
+    """Turns Reconciling into Stalled once it has failed for too long. Gives the time at which the failures began."""
+    if "Reconciling" not in verdicts or verdicts["Ready"].holds:
+        return None
+    since = deadline.started(resource) or (None if activity else _now())
+    stalled = resource.status.condition("Stalled")
+    if not since or deadline.seconds_left(resource, since) > 0:
+        return since
+    if not activity:
+        _, reason, cause = verdicts.pop("Reconciling")
+        message = (
+            f"Not ready after {resource.spec.progress_deadline} of retries, which go on. {reason}: {cause}"
+        )
+        verdicts["Stalled"] = _Verdict(True, deadline.EXCEEDED, message)
+    elif stalled and not activity.progress:  # another try is no progress yet, but arriving bytes are
+        del verdicts["Reconciling"]
+        verdicts["Stalled"] = _Verdict(True, stalled.reason, stalled.message)
+    return since
+
+
+def _servers(replicas: ReplicaCount) -> Servers:
+    return Servers(
+        loaded=replicas.loaded,
+        total=replicas.total,
+        waiting=replicas.waiting or None,
+        message=replicas.news and replicas.news[:_MAX_MESSAGE],
+    )
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _verdicts(outcome: Outcome, rollback_to: int | None) -> dict[str, _Verdict]:
     replicas, problem, activity = outcome.replicas, outcome.problem, outcome.activity
     version = f"Version {outcome.published.number}" if outcome.published else "The model"
-    loaded = replicas is None or 0 < replicas.total == replicas.loaded
+    loaded = replicas is None or replicas.served
     ready = outcome.up_to_date and outcome.deployed and loaded and not outcome.error
 
     verdicts = {}
@@ -153,7 +193,7 @@ def _condition(resource: TritonModel, kind: str, verdict: _Verdict) -> Condition
         reason=str(verdict.reason),
         message=verdict.message[:_MAX_MESSAGE],
         observed_generation=resource.metadata.generation,
-        last_transition_time=unchanged or datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        last_transition_time=unchanged or _now(),
     )
 
 

@@ -134,6 +134,17 @@ def recover(store: ModelStore, rollout: Rollout) -> None:
         _install(store, rollout, swap)
 
 
+def unguarded_removals(store: ModelStore, rollout: Rollout) -> list[str]:
+    """Lists what the current stage has yet to take away without a guard: served versions, or WHOLE."""
+    return [
+        swap.name
+        for swap in _in_order(rollout)
+        if swap.name == WHOLE or (VERSION_FOLDER.fullmatch(swap.name) and swap.new.inode is None)
+        if swap.old.inode and inode_of(store.live / swap.name) == swap.old.inode
+        if not _needs_guard(rollout, swap)
+    ]
+
+
 def _in_order(rollout: Rollout) -> tuple[Swap, ...]:
     return rollout.stages[rollout.stage].swaps[:: -1 if rollout.undoing else 1]
 

@@ -27,7 +27,7 @@ def content_digest(files: Files) -> str:
 
 def spec_digest(spec: Spec) -> str:
     """Digests what a spec asks to be served. Defaults are left out, so that a new field changes no stored digest."""
-    ignored = {"interval", "suspend", "deletion_policy"}
+    ignored = {"interval", "progress_deadline", "suspend", "deletion_policy"}
     return hash_value(spec.model_dump(mode="json", exclude=ignored, exclude_defaults=True))
 
 

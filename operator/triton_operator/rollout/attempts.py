@@ -21,25 +21,28 @@ from triton_operator.serving.fleet import Fleet
 from triton_operator.serving.replica import Replica
 
 _MAX_DEATHS = 2
+_UNKNOWN = (
+    "The model crashes it, hangs it or needs more memory than it has; the server's log from before the restart "
+    "tells which"
+)
 
 
 class ServerDied(TransientError):
     """The server may have died for another cause, so the change gets one more try."""
 
-    def __init__(self, url: str | None) -> None:
+    def __init__(self, url: str | None, killed: str | None) -> None:
         super().__init__(
             Reason.LOAD_PENDING,
             f"Triton at {url} stopped while it was loading or running this change. "
-            "The change is tried once more when that server is back.",
+            f"{killed + '. ' if killed else ''}The change is tried once more when that server is back.",
         )
 
 
 class KillsServer(StallingError):
-    def __init__(self, url: str | None) -> None:
+    def __init__(self, url: str | None, killed: str | None) -> None:
         super().__init__(
             Reason.LOAD_FAILED,
-            f"Triton stopped twice while it was loading or running this change, last at {url}. The model crashes "
-            "it, hangs it or needs more memory than it has; the server's log from before the restart tells which.",
+            f"Triton stopped twice while it was loading or running this change, last at {url}. {killed or _UNKNOWN}.",
         )
 
 
@@ -76,7 +79,7 @@ class Attempts:
         """Raises while that replica is down, since the change must not go on to kill the others."""
         for replica in fleet.replicas:
             if replica.url == self.suspect and not _answers(replica):
-                raise self._death()
+                raise self._death(replica)
 
     @contextmanager
     def watching(self, load: str, replica: Replica, *, outlasts_call: bool = False) -> Iterator["_Attempt"]:
@@ -87,7 +90,7 @@ class Attempts:
             if load not in self._stored.unfinished:
                 raise
             if not _answers(replica):
-                raise self._death() from None
+                raise self._death(replica) from None
             raise Busy(str(error)) from None  # a proxy cut the call, or the server is back already
         except KillsServer:
             raise
@@ -99,7 +102,7 @@ class Attempts:
 
     def started(self, load: str, replica: Replica) -> None:
         if len(self._stored.unfinished) >= _MAX_DEATHS:
-            raise KillsServer(self._stored.replica)
+            raise KillsServer(self._stored.replica, replica.killed)
         self._write(replace(self._stored, replica=replica.url, unfinished=[*self._stored.unfinished, load]))
 
     def _survived(self, load: str) -> None:
@@ -108,9 +111,9 @@ class Attempts:
                 replace(self._stored, unfinished=[each for each in self._stored.unfinished if each != load])
             )
 
-    def _death(self) -> ServerDied | KillsServer:
+    def _death(self, replica: Replica) -> ServerDied | KillsServer:
         kind = KillsServer if len(self._stored.unfinished) >= _MAX_DEATHS else ServerDied
-        return kind(self._stored.replica)
+        return kind(self._stored.replica, replica.killed)
 
     def _write(self, stored: _Stored) -> None:
         if stored.unfinished:

@@ -17,8 +17,9 @@ from triton_operator.repository.volume import Volume
 from triton_operator.rollout.attempts import Attempts, KillsServer, ServerDied
 from triton_operator.rollout.compatibility import signature_digest
 from triton_operator.rollout.ensembles import StillClaims, members_identity, protect_ensembles
+from triton_operator.rollout.leftovers import unload_eventually
 from triton_operator.rollout.order import Change, ControlMode, plan_second_try
-from triton_operator.rollout.removal import safe_removal
+from triton_operator.rollout.removal import await_replaceable, safe_removal
 from triton_operator.serving.fleet import Fleet
 from triton_operator.serving.loading import Expectation, NotNoticed
 from triton_operator.steplog import StepLog
@@ -131,6 +132,8 @@ class Publisher:
                 self.store, record, partial(safe_removal, self.store, fleet, patient=patient)
             )
             self.store.prune_originals(record)
+            if record.current is None:
+                unload_eventually(self.store, fleet, name)
             # Not cancellable, and not left to a later pass: a suspended or deleted resource has none.
             if fleet and record.current and record.current.number:
                 _, drift = compare(self.store.live, record.current, rehash=False, cancel=Cancellation())
@@ -140,6 +143,7 @@ class Publisher:
         return record
 
     def _apply(self, rollout: Rollout) -> None:
+        await_replaceable(self.store, self.fleet, journal.unguarded_removals(self.store, rollout))
         journal.apply(self.store, rollout, partial(safe_removal, self.store, self.fleet))
 
     def _verify(self, rollout: Rollout) -> None:

@@ -1,12 +1,14 @@
-"""Makes it safe to take versions away from under polling servers.
+"""Makes it safe to take versions away from under servers that load by themselves: those that poll or are starting.
 
-A Python version that vanishes while it loads hangs the server, and a polling server retries a failed load
-at every poll. Waiting for a pause is a race, so an interim config first stops naming what is about to go.
+A Python version that vanishes while it loads hangs the server. A polling server retries a failed load at every
+poll, and a pod can start at any time. Waiting for a pause is a race, so an interim config first stops naming what
+is about to go.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from triton_operator.cancellation import Cancellation
 from triton_operator.modelconfig import lenient_parse, served_versions
 from triton_operator.repository import interim_config
 from triton_operator.repository.journal import WHOLE
@@ -14,7 +16,10 @@ from triton_operator.repository.record import CONFIG
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.survey import outline
 from triton_operator.rollout.order import serving_only
+from triton_operator.serving import starting
+from triton_operator.serving.errors import Refused, Unreachable
 from triton_operator.serving.fleet import Fleet
+from triton_operator.serving.load_queue import Load
 
 
 @contextmanager
@@ -25,20 +30,49 @@ def safe_removal(
 
     After an error the interim config stays, for the next attempt. `keep_config` forbids one.
     """
-    if fleet and (store.live / name).is_dir() and fleet.polls():
-        found = outline(store.live)
-        config = lenient_parse(found.config)
-        leaving = set(found.versions) if name == WHOLE else {int(name)}
-        named = served_versions(config, found.versions) & leaving
-        staying = served_versions(config, found.versions.keys() - leaving)
-        # A config that names no version also stops a fresh server, so a directory that has loaded gets none.
-        loaded = name == WHOLE and fleet.pollers_serve(store.name, named)
-        if named and not loaded and not keep_config and (store.live / CONFIG).is_file():
-            interim_config.install(store, serving_only(found.config_file, sorted(staying)))
-        if staying and (interim_config.is_installed(store) or not named):
-            # Under --model-config-name, Triton reads another file than the interim config.
-            certain = bool(config.ByteSize()) and not (store.live / "configs").exists()
-            fleet.await_handover(store.name, leaving, staying, certain=certain)
-        fleet.await_released(store.name, leaving, patient=patient)
+    if fleet and (store.live / name).is_dir():
+        endangered = _endangers_a_start(store, fleet, name)
+        if endangered or fleet.polls():
+            _clear_the_way(store, fleet, name, endangered, keep_config, patient)
     yield
     interim_config.remove(store)
+
+
+def await_replaceable(store: ModelStore, fleet: Fleet | None, names: list[str]) -> None:
+    """Waits for starting pods before a step that takes served versions away, which no config can do first."""
+    if fleet and any(_endangers_a_start(store, fleet, name) for name in names):
+        starting.await_started(fleet, store.name, fenced=False)
+
+
+def _endangers_a_start(store: ModelStore, fleet: Fleet, name: str) -> bool:
+    return starting.any_silent(fleet) and any((store.live / name).rglob("*.py"))
+
+
+def _clear_the_way(
+    store: ModelStore, fleet: Fleet, name: str, endangered: bool, keep_config: bool, patient: bool
+) -> None:
+    found = outline(store.live)
+    config = lenient_parse(found.config)
+    leaving = set(found.versions) if name == WHOLE else {int(name)}
+    named = served_versions(config, found.versions) & leaving
+    staying = served_versions(config, found.versions.keys() - leaving)
+    if endangered and name == WHOLE:
+        # Clients go first: they would get a refused change's answers for as long as the pod takes.
+        endangered = not any(replica.commanded for replica in fleet.serving_any(store.name, leaving))
+    # A config that names no version also stops a fresh server, so a directory that has loaded gets none.
+    loaded = name == WHOLE and not endangered and fleet.pollers_serve(store.name, named)
+    if named and not loaded and not keep_config and (store.live / CONFIG).is_file():
+        interim_config.install(store, serving_only(found.config_file, sorted(staying)))
+    fenced = interim_config.is_installed(store) or not named
+    if staying and fenced:
+        # Under --model-config-name, Triton reads another file than the interim config.
+        certain = bool(config.ByteSize()) and not (store.live / "configs").exists()
+        fleet.await_handover(store.name, leaving, staying, certain=certain)
+    fleet.await_released(store.name, leaving, patient=patient)
+    if endangered:
+        for replica in fleet.serving_any(store.name, leaving) if staying and fenced else ():
+            with suppress(
+                Unreachable, Refused
+            ):  # so that clients are back on the old version during the wait
+                replica.load(Load(store.name, fleet.load_timeout, Cancellation()))
+        starting.await_started(fleet, store.name, fenced=fenced, patient=patient)

@@ -28,8 +28,8 @@ from triton_operator.rollout.trial_requests import Loaded, replay
 from triton_operator.rollout.unseen_requests import ask_unseen
 from triton_operator.rollout.warmup import without_warmup
 from triton_operator.serving import loading
-from triton_operator.serving.errors import Busy, Unreachable
-from triton_operator.serving.fleet import Fleet, pending
+from triton_operator.serving.errors import Busy, Unreachable, pending
+from triton_operator.serving.fleet import Fleet
 from triton_operator.serving.inference import run_tests
 from triton_operator.serving.load_queue import MAX_TRIALS, Attempt, Load
 from triton_operator.serving.loading import Expectation
@@ -85,7 +85,7 @@ class Trial:
         def rank(replica: Replica) -> tuple[bool, bool]:
             return replica.url != self._attempts.suspect, len(replica.loads.overdue()) >= MAX_TRIALS
 
-        replica = min(self._fleet.reachable(), key=rank)
+        replica = min(self._fleet.judges(self._attempts.suspect), key=rank)
         if not replica.commanded:
             raise Busy(f"Triton at {replica.url} has just come up, and polls")
         return replica

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 import socket
 import stat
 import subprocess
@@ -33,6 +34,10 @@ _POLL_SECONDS = 0.05
 _MAX_MESSAGE = 2000
 _SCRATCH_BYTES = 64 * MIB
 _MODEL_REASONS = (Reason.INVALID_ARTIFACT, Reason.INVALID_CONFIG, Reason.TEST_FAILED)
+_RAISE_MEMORY = (
+    "The kernel does that when the pod runs out of memory. Raise its limit: in the chart, resources.limits.memory, "
+    "or job.resources.limits.memory with executor=job."
+)
 _INHERITED = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
 _ENVIRONMENT = {
     # With its heap in huge pages, the server forks in under half the time.
@@ -190,7 +195,8 @@ class Sandbox:
         if not answer:
             raise TransientError(
                 Reason.INSPECTION_FAILED,
-                "The sandbox stopped unexpectedly; see the operator's log. Retrying.",
+                "The sandbox stopped unexpectedly, and is tried again. If the log has no cause, it was killed. "
+                + _RAISE_MEMORY,
             )
         head, _, body = answer.partition(b"\n")
         ending, reply = Ending(head.decode()), None
@@ -207,10 +213,11 @@ class Sandbox:
             )
         if ending is Ending.WROTE_TOO_MUCH:
             raise failed(f"The model wrote more temporary files than it may, twice its own size. {SKIP_RUN}")
+        if ending is Ending.CRASHED and body.decode() == signal.strsignal(signal.SIGKILL):
+            raise failed(f"The process that ran the model was killed. {_RAISE_MEMORY} {SKIP_RUN}")
         if ending is Ending.CRASHED:
             raise failed(
-                f"The model crashed the process that ran it ({body.decode()}). Export it again, or if it was "
-                f"killed, give the pod as much memory as --max-inspection-memory-bytes allows. {SKIP_RUN}"
+                f"The model crashed the process that ran it ({body.decode()}). Export it again. {SKIP_RUN}"
             )
         if reply is None:
             raise failed(f"The process that ran the model gave no usable answer. {SKIP_RUN}")

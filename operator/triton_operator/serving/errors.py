@@ -1,5 +1,7 @@
 """The ways in which a call to Triton can fail."""
 
+from triton_operator.errors import Reason, TransientError
+
 
 class Unreachable(Exception):
     """No answer, which says nothing about the model."""
@@ -15,3 +17,7 @@ class Down(Unreachable):
 
 class Refused(Exception):
     """Triton's own error."""
+
+
+def pending(cause: object) -> TransientError:
+    return TransientError(Reason.LOAD_PENDING, f"{cause}. This is retried.")

@@ -1,39 +1,26 @@
 """The Triton replicas that share the volume, acted on together."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
 
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.errors import ModelError, StallingError
 from triton_operator.serving import loading
-from triton_operator.serving.errors import Busy, Refused, Unreachable
+from triton_operator.serving.count import NO_REPLICAS, ReplicaCount, explained, sum_up
+from triton_operator.serving.errors import Busy, Refused, Unreachable, pending
 from triton_operator.serving.inference import run_tests
 from triton_operator.serving.load_queue import Attempt, Load
 from triton_operator.serving.loading import Expectation
+from triton_operator.serving.pod import Pod
 from triton_operator.serving.replica import Replica
 
 _UNLOAD_SECONDS = 30.0
 # From reading a config to showing its load in the index, a poll takes as long as a scan of the repository.
 _SCAN_SECONDS = 1.0
-_NO_REPLICAS = "No Triton replica is running"
 
 Attempts = Callable[[Replica], AbstractContextManager[Attempt]]
 """Surrounds the load and the tests of an unverified change on one replica."""
-
-
-@dataclass(frozen=True)
-class ReplicaCount:
-    loaded: int
-    total: int
-    problem: ModelError | None = None
-    reloaded: tuple[str, ...] = ()
-    """The replicas that lacked the model and have just been given it."""
-
-
-def pending(cause: object) -> TransientError:
-    return TransientError(Reason.LOAD_PENDING, f"{cause}. This is retried.")
 
 
 def _refuse_busy(model: str, busy: list[Replica]) -> None:
@@ -45,16 +32,25 @@ def _refuse_busy(model: str, busy: list[Replica]) -> None:
 
 
 class Fleet:
-    def __init__(self, urls: Iterable[str], load_timeout: float) -> None:
+    def __init__(
+        self, urls: Iterable[str], load_timeout: float, headers: Mapping[str, str] | None = None
+    ) -> None:
         self.replicas: list[Replica] = []
         self.load_timeout = load_timeout
+        self.headers = dict(headers or {})
+        """Sent with every call."""
         self.service_url: str | None = None
         """Where clients reach the replicas."""
         self.update(urls)
 
-    def update(self, urls: Iterable[str]) -> None:
-        known = {replica.url: replica for replica in self.replicas}
-        self.replicas = [known.get(replica.url, replica) for replica in map(Replica, sorted(set(urls)))]
+    def update(self, urls: Iterable[str], pods: Mapping[str, Pod] | None = None) -> None:
+        """Replaces the replicas with those at `urls`, and those of the `pods`, which are given by address."""
+        known, replicas = {replica.url: replica for replica in self.replicas}, []
+        for address, pod in sorted({**dict.fromkeys(urls), **(pods or {})}.items()):
+            replica = Replica(address, self.headers)
+            replicas.append(known.get(replica.url, replica))
+            replicas[-1].pod = pod
+        self.replicas = replicas
 
     def _modes(self) -> dict[Replica, bool]:
         """The reachable replicas, and whether each takes commands."""
@@ -76,18 +72,29 @@ class Fleet:
     def answers(self) -> bool:
         return bool(self._modes())
 
-    def reachable(self) -> list[Replica]:
-        """Lists the replicas that answer, or raises if none does."""
-        if replicas := list(self._modes()):
-            return replicas
-        urls = ", ".join(replica.url for replica in self.replicas)
-        raise pending(f"Triton at {urls} is unreachable" if urls else _NO_REPLICAS)
+    def judges(self, first: str | None) -> list[Replica]:
+        """Lists the replicas whose verdict on a change counts, starting with `first`, or raises if none answers.
+
+        A pod that is kept out of the Service may be unable to load anything, and must not veto what the others can.
+        """
+        answering, causes = [], []
+        for replica in sorted(self.replicas, key=lambda replica: replica.url != first):
+            try:
+                replica.takes_commands()
+                answering.append(replica)
+            except Unreachable as error:
+                causes.append(explained(replica, error))
+        if not answering:
+            raise pending(causes[0] if causes else NO_REPLICAS)
+        if not any(replica.takes_traffic for replica in answering):
+            return answering
+        return [replica for replica in answering if replica.takes_traffic or replica.url == first]
 
     def roll_out(
         self, wanted: Expectation, cancel: Cancellation, attempts: Attempts, first: str | None
     ) -> None:
-        """Loads and tests a change on one replica after another. Unreachable ones catch up later."""
-        replicas = sorted(self.reachable(), key=lambda replica: replica.url != first)
+        """Loads and tests a change on one replica after another. The others catch up later."""
+        replicas = self.judges(first)
         for replica in replicas:
             try:
                 with attempts(replica) as attempt:
@@ -99,8 +106,8 @@ class Fleet:
     def converge(self, wanted: Expectation, cancel: Cancellation, *, load: bool) -> ReplicaCount:
         """Counts the replicas that serve a verified revision, after loading it where `load` allows."""
         replicas = self.replicas
-        problems: list[ModelError] = [] if replicas else [pending(_NO_REPLICAS)]
-        loaded, reloaded = 0, []
+        problems: dict[Replica, ModelError] = {}
+        reloaded = []
         for replica in replicas:
             try:
                 serves = loading.serves(replica, wanted)
@@ -109,12 +116,11 @@ class Fleet:
                     reloaded += [] if serves else [replica.url]
                 elif not serves:
                     raise Unreachable(f"Triton at {replica.url} does not serve version {wanted.version}")
-                loaded += 1
             except Unreachable as error:
-                problems.append(pending(error))
+                problems[replica] = pending(explained(replica, error))
             except StallingError as error:
-                problems.insert(0, error)
-        return ReplicaCount(loaded, len(replicas), problems[0] if problems else None, tuple(reloaded))
+                problems = {replica: error} | problems
+        return sum_up(replicas, problems, reloaded)
 
     def _load_and_test(
         self, replica: Replica, wanted: Expectation, cancel: Cancellation, attempt: Attempt | None = None
@@ -142,10 +148,18 @@ class Fleet:
                 serving.append(replica.ready_versions(model) >= versions)
         return all(serving)
 
+    def serving_any(self, model: str, versions: set[int]) -> list[Replica]:
+        """Lists the replicas that serve one of these versions."""
+        serving = []
+        for replica in self.replicas:
+            with suppress(Unreachable):
+                serving += [replica] if replica.ready_versions(model) & versions else []
+        return serving
+
     def await_idle(self, model: str) -> None:
         """Waits for commanded loads. Taking away a Python version that is loading hangs the server."""
         commanded = self._reachable(commanded=True)
-        _refuse_busy(model, self._await(commanded, lambda each: not each.is_loading(model)))
+        _refuse_busy(model, self.wait_for(commanded, lambda each: not each.is_loading(model)))
 
     def await_handover(self, model: str, leaving: set[int], staying: set[int], *, certain: bool) -> None:
         """Waits for polling servers to act on a config that passes over `leaving`, if it is `certain` that they do.
@@ -160,7 +174,7 @@ class Fleet:
             return any(state.state == "LOADING" or state.failed for state in states)
 
         pollers = self._reachable(commanded=False)
-        self._await(pollers, moved_on, patient=certain and all(each.seen_polling for each in pollers))
+        self.wait_for(pollers, moved_on, patient=certain and all(each.seen_polling for each in pollers))
 
     def await_released(self, model: str, leaving: set[int], *, patient: bool) -> None:
         """Waits until no polling server is loading these versions, or about to."""
@@ -169,7 +183,7 @@ class Fleet:
             return not replica.versions_loading(model) & leaving
 
         pollers = self._reachable(commanded=False)
-        _refuse_busy(model, self._await(pollers, idle, hold=_SCAN_SECONDS, patient=patient))
+        _refuse_busy(model, self.wait_for(pollers, idle, hold=_SCAN_SECONDS, patient=patient))
 
     def unload(self, model: str) -> None:
         """Unloads where commands are taken. The call returns at once, while the files are still in use."""
@@ -206,9 +220,9 @@ class Fleet:
             states = replica.versions(model).values()
             return all(each.state == "UNAVAILABLE" for each in states) and not replica.ready_versions(model)
 
-        self._await(among, unloaded)
+        self.wait_for(among, unloaded)
 
-    def _await(
+    def wait_for(
         self,
         among: list[Replica],
         done: Callable[[Replica], bool],

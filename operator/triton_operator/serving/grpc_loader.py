@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from triton_operator.serving.errors import Down, Refused
@@ -21,8 +22,8 @@ _OPTIONS = (
 
 
 class GrpcLoader:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, address: str, headers: Mapping[str, str]) -> None:
+        self._address, self._headers = address, headers
         self._closed_until = 0.0
 
     def load(self, model: str, config: str | None) -> bool:
@@ -32,12 +33,13 @@ class GrpcLoader:
         import grpc  # type: ignore[import-untyped]
         from tritonclient.grpc import service_pb2, service_pb2_grpc  # type: ignore[import-untyped]
 
+        keys = [(f"triton-grpc-protocol-{name.lower()}", value) for name, value in self._headers.items()]
         with grpc.insecure_channel(self._address, _OPTIONS) as channel:
             server = service_pb2_grpc.GRPCInferenceServiceStub(channel)
             try:
                 # Triton restricts the calls on its repository together. This one answers at once, with an error.
                 server.RepositoryIndex(
-                    service_pb2.RepositoryIndexRequest(repository_name="?"), _PROBE_SECONDS
+                    service_pb2.RepositoryIndexRequest(repository_name="?"), _PROBE_SECONDS, metadata=keys
                 )
             except grpc.RpcError as error:
                 if error.code() is not grpc.StatusCode.UNIMPLEMENTED:
@@ -49,7 +51,8 @@ class GrpcLoader:
             parameters: dict[str, Any] = {"config": {"string_param": config}} if config else {}
             try:
                 server.RepositoryModelLoad(
-                    service_pb2.RepositoryModelLoadRequest(model_name=model, parameters=parameters)
+                    service_pb2.RepositoryModelLoadRequest(model_name=model, parameters=parameters),
+                    metadata=keys,
                 )
             except grpc.RpcError as error:
                 if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):

@@ -4,6 +4,7 @@ import json
 import math
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from triton_operator.inspection.findings import Port
 from triton_operator.serving.errors import Busy, Down, Refused, Unreachable
 from triton_operator.serving.grpc_loader import GrpcLoader
 from triton_operator.serving.load_queue import Load, LoadQueue
+from triton_operator.serving.pod import Pod
 
 _QUICK_TIMEOUT = 2.0
 # A connection can land on the thread that a load is blocking; the next one lands on another.
@@ -43,15 +45,16 @@ class VersionState:
 
 
 class Replica:
-    def __init__(self, address: str) -> None:
-        """`address` is that of the HTTP port. It may end in ?grpc=PORT."""
+    def __init__(self, address: str, headers: Mapping[str, str] | None = None) -> None:
+        """`address` is that of the HTTP port. It may end in ?grpc=PORT. `headers` open a restricted API."""
+        self._headers = {} if headers is None else headers
         url, _, grpc_port = address.partition("?grpc=")
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         if "?" in url or (grpc_port and not (grpc_port.isdecimal() and 0 < int(grpc_port) < 1 << 16)):
             raise ValueError(f"Triton's address {address!r} may end only in ?grpc=PORT.")
         host = urlsplit(self.url).hostname or ""
         host = f"[{host}]" if ":" in host else host
-        self._grpc = GrpcLoader(f"{host}:{grpc_port}") if grpc_port else None
+        self._grpc = GrpcLoader(f"{host}:{grpc_port}", self._headers) if grpc_port else None
         self.loads = LoadQueue(self.url)
         self.confirmed: dict[str, str] = {}
         """By model, the identity of what this server was last seen to load."""
@@ -60,8 +63,19 @@ class Replica:
         self.commanded: bool | None = None
         """Whether it took commands when it was last reached."""
         self.seen_polling = False
+        self.pod: Pod | None = None
+        self.silent_since: float | None = None
+        """Since when it has refused connections, while its container may have been running."""
         self._pool = urllib3.PoolManager(maxsize=32, socket_options=_SOCKET_OPTIONS)
         self._silent_until = 0.0
+
+    @property
+    def takes_traffic(self) -> bool:
+        return self.pod is None or self.pod.takes_traffic
+
+    @property
+    def killed(self) -> str | None:
+        return self.pod.killed if self.pod else None
 
     def request(
         self,
@@ -83,7 +97,7 @@ class Replica:
                 f"{self.url}/v2/{path}",
                 body=body,
                 # A kept connection stays on one of Triton's threads, which a load may be blocking.
-                headers={"Connection": "close", **(headers or {})},
+                headers={"Connection": "close", **self._headers, **(headers or {})},
                 timeout=urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=read),
                 retries=False if timeout else _QUICK_RETRIES,
             )
@@ -94,7 +108,10 @@ class Replica:
                 # Spares every other call of a pass the same wait.
                 self._silent_until = time.monotonic() + _SILENCE_SECONDS
                 raise Unreachable(unreachable) from None
+            if self.silent_since is None or (self.pod and self.pod.running is False):
+                self.silent_since = started
             raise Down(unreachable) from None
+        self.silent_since = None
         if response.status == 200:
             return response
         try:
@@ -103,6 +120,11 @@ class Replica:
             raise Unreachable(f"{self.url} answered {response.status}, and not as Triton does") from None
         if message.startswith(("Server not ready", "Server exiting")):
             raise Unreachable(f"Triton at {self.url} is starting or stopping")
+        if response.status == 403:
+            raise Unreachable(
+                f"Triton at {self.url} refuses the operator ({message}). Give it that header and its value: "
+                "--triton-header, or in the chart, triton.repositoryKey. If the value changed, restart both"
+            )
         raise Refused(message)
 
     def _json(self, method: str, path: str) -> Any:

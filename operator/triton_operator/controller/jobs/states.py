@@ -71,7 +71,8 @@ def failure(job: Json, pods: Sequence[Json], last_obstacle: str | None) -> Model
     if any(state.get("reason") == "OOMKilled" for state in ended):
         return StallingError(
             Reason.INSPECTION_FAILED,
-            f"The Job {name} was OOMKilled. Raise the memory limit in the Job template.",
+            f"The Job {name} was OOMKilled. Raise the memory limit in the Job template: in the chart, "
+            "job.resources.limits.memory.",
         )
     if failed.get("reason") == "DeadlineExceeded":
         deadline = f"The Job {name} passed its deadline of {job['spec']['activeDeadlineSeconds']}s (DeadlineExceeded)."

@@ -1,0 +1,55 @@
+"""Takes out of the image's virtual environment what the operator never runs, and compiles what it does."""
+
+import importlib
+import pkgutil
+import shutil
+import sysconfig
+from pathlib import Path
+
+UNUSED = (
+    "pip*",
+    "setuptools/tests",
+    "torch/include",
+    "torch/share",
+    "torch/test",
+    "torch/bin/*",
+    "torch/lib/lib*test.so",
+    "torch/lib/libaoti_custom_ops.so",
+    "torch/lib/libbackend_with_compiler.so",
+    "onnxruntime/capi/libonnxruntime.so*",  # for C programs; the Python module holds a second copy
+    "onnxruntime/quantization",
+    "onnxruntime/tools",
+    "onnxruntime/transformers",
+    "kubernetes/aio",
+    "botocore/data/*/",
+    "numpy/*/tests",
+    "sympy/**/tests",
+    "networkx/**/tests",
+)
+# torch looks for the first on import. The others are the AWS services that give files and credentials.
+KEPT = {"torch_shm_manager", "s3", "sts", "sso", "sso-oidc", "signin"}
+
+
+def main() -> None:
+    packages = Path(sysconfig.get_path("purelib"))
+    for path in [path for pattern in UNUSED for path in packages.glob(pattern) if path.name not in KEPT]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+    # A pod's root is read-only, so whatever is not compiled here is compiled at each start.
+    import triton_operator
+
+    for module in pkgutil.walk_packages(triton_operator.__path__, "triton_operator."):
+        importlib.import_module(module.name)
+    from triton_operator.formats.registry import FORMATS
+    from triton_operator.sandbox.work import warm_up
+
+    for library in {manager.library for manager in FORMATS.values() if manager.library}:
+        warm_up(library)
+    importlib.import_module("tritonclient.grpc")
+
+
+if __name__ == "__main__":
+    main()

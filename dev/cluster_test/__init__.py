@@ -1,0 +1,1 @@
+"""`make cluster-test`: the chart on real kubelets, under traffic."""

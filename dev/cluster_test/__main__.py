@@ -1,0 +1,113 @@
+"""Runs the scenarios on two nodes of its own, or in an existing cluster. The last line is the verdict."""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dev import tools
+from dev.cluster_test import images, isolation, nodes
+from dev.cluster_test.scenarios import SCENARIOS, NotRun
+from dev.cluster_test.site import Site
+from dev.kubectl import Kubectl
+
+_PACKAGES = {"buildah": "buildah", "debootstrap": "debootstrap", "ip": "iproute2", "unshare": "util-linux"}
+_VERDICT = "verdict"
+
+
+def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, *, keep: bool) -> str:
+    """Stops at the first failure, since each scenario builds on the last. Gives the verdict."""
+    answered, not_run = 0, 0
+    with Site(cluster, folder, shared_class) as site:
+        for scenario in SCENARIOS:
+            name, started, site.requests = scenario.__name__.replace("_", " "), time.monotonic(), Counter()
+            try:
+                scenario(site)
+            except NotRun as why:
+                not_run += 1
+                print(f"not run  {name}: {why}", flush=True)
+                continue
+            except Exception:
+                print(site.describe(), traceback.format_exc(), sep="\n", flush=True)
+                if keep:
+                    input(f"Kept until Enter. The kubeconfig is {cluster.kubeconfig}.")
+                return f"FAILED: {name}"
+            answered += site.requests["answered"]
+            tally = "".join(f", {count} {kind}" for kind, count in site.requests.items())
+            print(f"ok       {name} ({time.monotonic() - started:.0f} s{tally})", flush=True)
+    skipped = f", {not_run} not run" if not_run else ""
+    return f"PASSED: {len(SCENARIOS) - not_run} scenarios{skipped}, {answered} requests answered"
+
+
+def on_own_nodes(folder: Path) -> str:
+    _require_root()
+    images.build_all()
+    nodes.node_root()
+    command = [sys.executable, "-m", "dev.cluster_test", f"--isolated={folder}", *sys.argv[1:]]
+    if isolation.run_isolated(command, folder):
+        return "FAILED: the nodes could not be run"
+    return (folder / _VERDICT).read_text()
+
+
+def in_existing_cluster(folder: Path, context: str, shared_class: str | None, *, keep: bool) -> str:
+    if not context:
+        raise SystemExit("name a context of your kubeconfig, as in CONTEXT=kind-kind")
+    view = [tools.binary("kubectl"), "config", "view", "--minify", "--flatten", f"--context={context}"]
+    (folder / "kubeconfig").write_bytes(subprocess.run(view, check=True, stdout=subprocess.PIPE).stdout)
+    # The user's home, since a cloud's login plugin keeps its credentials there.
+    return run_scenarios(Kubectl(folder / "kubeconfig", Path.home()), folder, shared_class, keep=keep)
+
+
+def _require_root() -> None:
+    if os.geteuid():
+        raise SystemExit("this needs root, to build images and to run kubelets")
+    if missing := [package for program, package in _PACKAGES.items() if not shutil.which(program)]:
+        raise SystemExit(f"this needs the packages {', '.join(missing)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m dev.cluster_test", description=__doc__)
+    parser.add_argument(
+        "--images", action="store_true", help="only build the images, and list their archives"
+    )
+    parser.add_argument("--context", help="a cluster that has those images, in place of the two nodes")
+    parser.add_argument("--shared-class", help="its ReadWriteMany storage class, if it has one")
+    parser.add_argument("--keep", action="store_true", help="after a failure, wait before cleaning up")
+    parser.add_argument("--isolated", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if folder := args.isolated:
+        with nodes.two_nodes(folder, images.build_all()) as cluster:
+            (folder / _VERDICT).write_text(
+                run_scenarios(cluster, folder, nodes.STORAGE_CLASS, keep=args.keep)
+            )
+        return
+    tools.STACK.mkdir(exist_ok=True)
+    try:
+        if args.images:
+            _require_root()
+            for archive in images.build_all().values():
+                print(f"{archive}  {archive.stat().st_size / 1e6:.0f} MB")
+            return
+        with TemporaryDirectory(prefix="cluster-test-", dir=tools.STACK) as name:
+            if args.context is None:
+                verdict = on_own_nodes(Path(name))
+            else:
+                verdict = in_existing_cluster(Path(name), args.context, args.shared_class, keep=args.keep)
+    except KeyboardInterrupt:
+        verdict = "FAILED: interrupted"
+    except (Exception, SystemExit) as error:
+        verdict = f"FAILED: {error}"
+    print(verdict)
+    sys.exit(not verdict.startswith("PASSED"))
+
+
+if __name__ == "__main__":
+    main()

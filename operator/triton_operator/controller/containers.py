@@ -1,0 +1,72 @@
+"""Reads from a pod whether its container runs, and whether the kernel killed it for memory."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+from triton_operator.controller.kube import ApiError, Json, Kube
+
+_NEWS_FOR = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Container:
+    pod: str
+    running: bool
+    memory_limit: str | None
+    killed_at: str | None
+    """When it last ended, if that was for memory."""
+
+    @classmethod
+    def read(cls, kube: Kube, namespace: str, pod: str, program: str) -> Self | None:
+        """Gives None if the pod cannot be read, which a role from an earlier release does not allow."""
+        try:
+            return cls.of(kube.call("GET", f"/api/v1/namespaces/{namespace}/pods/{pod}"), program)
+        except ApiError:
+            return None
+
+    @classmethod
+    def of(cls, pod: Json, program: str) -> Self:
+        """Describes the container that names `program`, or else the first. A mesh may add others."""
+        spec = max(
+            pod["spec"]["containers"],
+            key=lambda each: program in str([each.get(key) for key in ("command", "args", "image")]),
+        )
+        statuses = pod.get("status", {}).get("containerStatuses", ())
+        status: Json = next((each for each in statuses if each["name"] == spec["name"]), {})
+        state = status.get("state", {})
+        ended = state.get("terminated") or status.get("lastState", {}).get("terminated", {})
+        return cls(
+            pod["metadata"]["name"],
+            "running" in state,
+            spec.get("resources", {}).get("limits", {}).get("memory"),
+            ended.get("finishedAt") if ended.get("reason") == "OOMKilled" else None,
+        )
+
+    def killed(self, who: str, values: str) -> str | None:
+        """Tells of a recent kill for memory. `values` is where the chart has this container's resources."""
+        if not self.killed_at or datetime.now(UTC) - datetime.fromisoformat(self.killed_at) > _NEWS_FOR:
+            return None
+        news = f"The kernel killed {who} in pod {self.pod} for memory (OOMKilled at {self.killed_at})"
+        if self.memory_limit:
+            return f"{news}. Raise its limit of {self.memory_limit}: in the chart, {values}.limits.memory"
+        return (
+            f"{news}, since its node ran out. Request what it needs: in the chart, {values}.requests.memory"
+        )
+
+
+class OwnContainer:
+    def __init__(self, kube: Kube, pod: str | None) -> None:
+        """`pod` is NAMESPACE/NAME."""
+        self._kube, self._pod = kube, pod
+        container = self._read()
+        self.memory_limit = (container and container.memory_limit) or ""
+
+    def killed(self) -> str | None:
+        """Asks each time: the kubelet may report an end only after it has started the container again."""
+        container = self._read()
+        return container.killed("the operator", "resources") if container else None
+
+    def _read(self) -> Container | None:
+        namespace, _, name = (self._pod or "").partition("/")
+        return Container.read(self._kube, namespace, name, "triton-operator") if name else None

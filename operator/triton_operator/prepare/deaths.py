@@ -1,0 +1,76 @@
+"""Counts the times that the operator died while it prepared a model, so that no model kills it in a loop.
+
+Each try is written to staging before it starts, and struck off when it ends in any way. Several models may have
+been under way at a death, so the last try of each runs alone.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+from triton_operator.prepare.run import PrepareRequest
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.record import spec_digest
+
+# Where the cause is not known to be memory, it may have been the node.
+_TRIES, _TRIES_OUT_OF_MEMORY = 3, 2
+_POLL_SECONDS = 0.1
+_UNKNOWN = "If its pod was OOMKilled or evicted, raise its memory: in the chart, resources.limits.memory"
+
+
+class Deaths:
+    def __init__(self, setup: str, killed: Callable[[], str | None]) -> None:
+        """`killed` tells of it if the last operator died for memory. Another `setup` starts the count again."""
+        self._setup, self._killed = setup, killed
+        self._changed = threading.Condition()
+        self._under_way: list[bool] = []
+        """For each try, whether it must be alone."""
+
+    @contextmanager
+    def counting(
+        self, request: PrepareRequest, waiting: Callable[[str], None], cancel: Cancellation
+    ) -> Iterator[None]:
+        """Surrounds a try, or refuses it."""
+        store, tries = request.store, request.store.staging / "tries"
+        key = hash_value(
+            [self._setup, spec_digest(request.spec), request.listing and request.listing.fingerprint]
+        )
+        deaths = len(list(tries.glob(f"{key}-*")))
+        killed = self._killed() if deaths else None
+        allowed = _TRIES_OUT_OF_MEMORY if killed else _TRIES
+        if deaths >= allowed:
+            raise StallingError(
+                Reason.LIMIT_EXCEEDED,
+                f"The operator died {deaths} times while it pulled and checked this model, which is not tried again. "
+                f"{killed or _UNKNOWN}. Or set executor=job.",
+            )
+        alone = deaths == allowed - 1
+        if alone:
+            waiting(
+                f"The operator died while it checked this model, which gets one more try. {killed or _UNKNOWN}."
+            )
+        mark = tries / f"{key}-{deaths}"
+        with self._turn(alone, cancel):
+            store.with_room(lambda: tries.mkdir(parents=True, exist_ok=True))
+            store.with_room(mark.touch)
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    mark.unlink()
+
+    @contextmanager
+    def _turn(self, alone: bool, cancel: Cancellation) -> Iterator[None]:
+        with self._changed:
+            while any(self._under_way) or (alone and self._under_way):
+                cancel.check()
+                self._changed.wait(_POLL_SECONDS)
+            self._under_way.append(alone)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._under_way.remove(alone)
+                self._changed.notify_all()

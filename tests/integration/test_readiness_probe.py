@@ -1,0 +1,89 @@
+"""The chart's readiness probe, against real servers that serve different models."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from dev.chart import CHART
+from dev.process import HOST, free_port
+from dev.samples import FAIL_ON_LOAD, python_scaler
+from dev.triton import Triton
+
+RESTRICTED = ["--http-restricted-api=model-repository:key=secret"]
+# Each server's models, with their versions. Those that are negative fail to load.
+SERVERS = {
+    "whole": {"a": 1, "b": 2, "nowhere": -1, ".trial-a-0": 1},
+    "twin": {"a": 1, "b": 2, "nowhere": -1},
+    "failed": {"a": 1, "b": -2},
+    "other": {"a": -1, "b": 2},
+    "behind": {"b": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def servers(needs_triton, tmp_path_factory):
+    with ExitStack() as stack:
+        started = {}
+        for name, models in SERVERS.items():
+            folder = tmp_path_factory.mktemp(name)
+            for model, version in models.items():
+                files = python_scaler(1, on_load="pass" if version > 0 else FAIL_ON_LOAD)
+                (folder / "models" / model / str(abs(version))).mkdir(parents=True)
+                (folder / "models" / model / str(abs(version)) / "model.py").write_bytes(files["model.py"])
+                (folder / "models" / model / "config.pbtxt").write_bytes(files["config.pbtxt"])
+            started[name] = stack.enter_context(Triton(folder / "models", folder, flags=RESTRICTED)).port
+        yield started | {"gone": free_port()}
+
+
+@pytest.mark.parametrize(
+    ("pod", "in_service", "lacks"),
+    [
+        ("twin", ["whole"], None),
+        ("failed", ["whole"], "b"),
+        ("failed", ["gone", "other"], "b"),
+        ("behind", ["whole"], "a, b"),
+        ("failed", [], None),
+        ("failed", None, None),
+        ("failed", ["gone"], None),
+        ("failed", ["failed", "whole"], "b"),
+        ("failed", ["failed", "other"], None),
+        ("other", ["failed", "other"], None),
+        ("behind", ["behind", "whole"], None),
+    ],
+    ids=[
+        "a model broken everywhere, and a trial",
+        "a model failed",
+        "one peer suffices",
+        "not loaded yet",
+        "the first pod",
+        "no operator has run",
+        "a stale list",
+        "let in together",
+        "neither has all",
+        "so both stay",
+        "a rollout has not reached it",
+    ],
+)
+def test_a_pod_is_held_back_only_by_what_the_service_serves(servers, tmp_path, pod, in_service, lacks):
+    if in_service is not None:
+        (tmp_path / "peers").write_text(
+            json.dumps({name: f"http://{HOST}:{servers[name]}" for name in in_service})
+        )
+    assert probe(tmp_path / "peers", pod, servers[pod]) == (
+        (1, f"Other pods serve what this one does not: {lacks}") if lacks else (0, "")
+    )
+
+
+def test_a_pod_that_does_not_listen_is_not_ready(servers, tmp_path):
+    code, why = probe(tmp_path / "peers", "gone", servers["gone"])
+    assert (code, why.partition(":")[0]) == (1, "Triton does not answer")
+
+
+def probe(peers, pod, port):
+    env = {"POD_NAME": pod, "POD_IP": HOST, "REPOSITORY_KEY": "secret"}
+    command = [sys.executable, "-I", "-S", CHART / "files/ready.py", peers, str(port), "key"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    return result.returncode, result.stderr.strip()
