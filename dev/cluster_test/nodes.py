@@ -100,7 +100,7 @@ def _share(shared: Path, cluster: Cluster, archives: Mapping[str, Path]) -> Path
 def _node(folder: Path, number: int, shared: Path) -> Process:
     name, address = f"node{number}", f"10.200.0.{number}"
     _ip(f"netns add {name}", f"link add {name} type veth peer name eth0 netns {name}")
-    _ip(f"link set {name} master bridge0 up")
+    _ip(f"link set {name} master bridge0 up", f"route add 10.244.{number}.0/24 via {address}")
     routes = [f"route add 10.244.{other}.0/24 via 10.200.0.{other}" for other in _NUMBERS if other != number]
     up = ["link set lo up", f"address add {address}/24 dev eth0", "link set eth0 up"]
     _ip(*up, f"route add default via {_BRIDGE}", *routes, namespace=name)
