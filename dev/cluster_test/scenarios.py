@@ -13,8 +13,13 @@ from dev.samples import FAIL_ON_LOAD, expecting, python_scaler, torchscript_scal
 _SLOW = "import time; time.sleep(8)"
 # One more than Triton loads at once.
 _WAITING_MODELS = 5
-# With cgroup v1 the kernel kills one process. This makes it choose the server, which v2 would kill as well.
-_FILLS_MEMORY = "open('/proc/1/oom_score_adj', 'w').write('1000'); self.data = b'x' * (3 << 30)"
+_FILLS_MEMORY = "self.data = b'x' * (3 << 30)"
+# With cgroup v1 the kernel kills only the largest process, and it is the server that holds a warm-up's request.
+_HUGE_REQUEST = {"x": {"dataType": "TYPE_FP32", "dims": [800_000_000], "zeroData": True}}
+_FILLS_THE_SERVER = {
+    "input": [{"name": "x", "dims": [-1]}],
+    "modelWarmup": [{"name": "huge", "batchSize": 1, "inputs": _HUGE_REQUEST}],
+}
 
 
 class NotRun(Exception):
@@ -145,6 +150,8 @@ def run_out_of_memory(site: Site) -> None:
     with site.traffic(replica_stays_up=False):
         site.apply("hungry", _python(site, "hungry", 1, _FILLS_MEMORY))
         _await_advice(site, "hungry", "triton.resources.limits.memory")
+        site.apply("hungry", _python(site, "first", 2), config=_FILLS_THE_SERVER)
+        _await_advice(site, "hungry", "Raise its limit of 2Gi: in the chart, triton.resources.limits.memory")
         site.kubectl("delete", "tm/hungry")
         site.ready("scaler", 2)
 

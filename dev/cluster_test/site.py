@@ -151,7 +151,7 @@ class Site:
         commands = (
             ("get", "pods", "-o=wide"),
             ("get", "tm", "-o=custom-columns=NAME:metadata.name,SERVERS:status.servers,IS:status.conditions"),
-            ("events", "--types=Warning"),
+            ("get", "events", "--field-selector=type=Warning,reason!=MissingClusterDNS"),
             ("logs", "deployment/serving", "--tail=40"),
         )
         return "\n".join(

@@ -74,6 +74,13 @@ def test_a_kill_for_memory_is_told_while_the_pod_is_down_and_after(pipeline, old
     assert KILLED in message(pipeline.apply("first", pipeline.upload("v1", python_scaler(1)), skipChecks=[]))
 
 
+def test_a_python_process_that_is_killed_alone_names_the_memory_limit(pipeline, old):
+    status = pipeline.apply(
+        "m", pipeline.upload("m", python_scaler(1, on_load="import os; os.kill(os.getpid(), 9)"))
+    )
+    assert "triton.resources.limits.memory" in message(status, "Stalled")
+
+
 def test_a_python_model_is_deleted_only_once_a_starting_pod_listens(pipeline, old, new, tmp_path):
     gate, held = tmp_path / "gate", tmp_path / "held"
     hold = f"open({str(held)!r}, 'w').write(args['model_name'])\n        {waits_for(gate)}"
