@@ -284,6 +284,8 @@ def _drained(site: Site) -> Iterator[None]:
         site.kubectl(
             "drain", node, f"--pod-selector={OF_THE_RELEASE}", "--delete-emptydir-data", "--timeout=300s"
         )
+        # Replacements that were tied to the old pods would wait five minutes for the scheduler to look again.
+        site.kubectl("delete", "pods", "--field-selector=status.phase=Pending,spec.nodeName=")
         if site.shared_class:  # another class's volume may be tied to the node
             site.settle()
             yield
