@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -137,14 +138,15 @@ class Site:
 
     @contextmanager
     def staying_ready(self, name: str) -> Iterator[None]:
-        """Fails if a watch sees the model's Ready turn false during the block."""
-        column = '-o=jsonpath={.status.conditions[?(@.type=="Ready")].status}{"\\n"}'
-        watch = self._background(f"watch-{secrets.token_hex(4)}", "get", f"tm/{name}", "--watch", column)
-        with watch:
-            watch.wait_until_ready(watch.output)
-            yield
-            assert watch.alive, "the watch ended"
-        assert set(watch.output().split()) == {"True"}, f"Ready was {watch.output().split()}"
+        """Fails if the model's Ready turned false during the block, however briefly."""
+
+        def since() -> str | None:
+            return self.ready(name).condition("Ready").last_transition_time
+
+        before = since()
+        time.sleep(1)  # the times are in whole seconds
+        yield
+        assert since() == before, f"{name} was not Ready all along"
 
     def describe(self) -> str:
         """Gives what is needed to understand a failure."""
