@@ -46,6 +46,7 @@ GROUPS = (
         ),
         ("etcd", *KUBERNETES, "kubectl", "helm", "minio", "actionlint"),
     ),
+    Group("stores", ("oras ==1.2.3", "nodejs 22.*"), ("oras", "node")),
     Group("baselines", ("s5cmd ==2.3.0", "rclone ==1.73.3"), ("s5cmd", "rclone")),
 )
 

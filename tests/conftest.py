@@ -22,10 +22,17 @@ def pytest_addoption(parser):
 def pytest_configure():
     """No test, nor any process that one starts, may find the developer's own cloud or cluster."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "KUBERNETES_", "TRITON_OPERATOR_")):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "KUBERNETES_", "TRITON_OPERATOR_")):
             del os.environ[name]
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "KUBECONFIG"):
+    os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
+    os.environ["AZURE_TOKEN_CREDENTIALS"] = "EnvironmentCredential"
+    for name in (
+        "AWS_CONFIG_FILE",
+        "AWS_SHARED_CREDENTIALS_FILE",
+        "BOTO_CONFIG",
+        "CLOUDSDK_CONFIG",
+        "KUBECONFIG",
+    ):
         os.environ[name] = os.devnull
 
 

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: triton-model-operator
-description: A Kubernetes operator that gets models from S3 into NVIDIA Triton
+description: A Kubernetes operator that gets models from buckets, hubs and registries into NVIDIA Triton
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -38,7 +38,7 @@ volume:
   # Where SELinux is enforced, only pods of one level can share a volume. "" sets none.
   seLinuxLevel: "s0:c117,c421,c803"
 
-# Defaults for resources that name no endpoint, region or Secret.
+# Defaults for s3:// sources that name no endpoint, region or Secret. The CA is trusted for every store.
 s3:
   endpoint: ""
   region: ""
@@ -164,7 +164,7 @@ networkPolicy:
   # Lists of NetworkPolicy peers. An empty one admits nobody.
   metricsFrom: [{namespaceSelector: {}}]
   tritonFrom: [{podSelector: {}}]
-  # Egress rules for the operator and its Jobs: DNS, the API server, S3 and any triton.existingService.
+  # Egress rules for the operator and its Jobs: DNS, the API server, the stores and any triton.existingService.
   # Empty leaves egress open.
   egress: []
 

@@ -22,6 +22,7 @@ UNUSED = (
     "onnxruntime/transformers",
     "kubernetes/aio",
     "botocore/data/*/",
+    "hf_xet*",  # files come from the Hub over plain HTTP
     "numpy/*/tests",
     "sympy/**/tests",
     "networkx/**/tests",

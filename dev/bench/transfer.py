@@ -44,12 +44,12 @@ class Work:
 LARGE, SHARDS, SMALL = Work(1, 2 * GIB), Work(8, 256 * MIB), Work(2000, 32 * KIB)
 # The work, whether it goes through the proxy, and the goal against the faster of s5cmd and rclone.
 RACES = {
-    "large": (LARGE, False, 1.0),
-    "shards": (SHARDS, False, 1.0),
+    "large": (LARGE, False, 1.1),
+    "shards": (SHARDS, False, 1.1),
     "small": (SMALL, False, 1.5),
-    "large-far": (LARGE, True, 1.0),
-    "shards-far": (SHARDS, True, 1.0),
-    "small-far": (SMALL, True, 1.0),
+    "large-far": (LARGE, True, 1.1),
+    "shards-far": (SHARDS, True, 1.1),
+    "small-far": (SMALL, True, 1.5),
 }
 ROWS = (*RACES, "changed", "resume", "memory")
 

@@ -1,4 +1,4 @@
-"""Gets models from S3 into NVIDIA Triton."""
+"""Gets models into NVIDIA Triton."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

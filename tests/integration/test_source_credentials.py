@@ -14,8 +14,8 @@ from dev.proxy import Fault, Proxy, s3_error
 from tests.support.s3_fixtures import *  # noqa: F403
 from tests.support.sources import Puller, access_to, refused
 from triton_operator.errors import Reason
-from triton_operator.sources import identity
 from triton_operator.sources.access import Access
+from triton_operator.sources.stores.s3 import identity
 
 ROLE = "arn:aws:iam::123456789012:role/models"
 

@@ -371,3 +371,76 @@ def test_a_full_volume_is_not_blamed_on_the_network(pull, bucket, proxy, monkeyp
     with pytest.raises(OSError, match="No space"):
         pull("m")
     assert len(proxy.downloads) == 1
+
+
+def test_a_bare_400_to_a_head_leads_to_the_buckets_region(pull, bucket, proxy):
+    """As AWS answers. Whoever may not list is told the region too."""
+
+    def as_aws(request):
+        if request.path.rstrip("/") == f"/{bucket.name}" or request.is_listing:
+            return Fault(403, reply_headers={"x-amz-bucket-region": "eu-west-3"})
+        return None if "/eu-west-3/" in request.headers["authorization"] else Fault(400)
+
+    bucket.put("m", b"a")
+    proxy.hook = as_aws
+    assert pull("m") == {"m": b"a"}
+
+
+def test_the_etag_under_a_google_managed_key_is_not_taken_for_an_md5(pull, proxy):
+    google = {"etag": f'"{"a" * 32}"', "x-goog-encryption-kms-key-name": "projects/p", "content-length": "3"}
+    proxy.inject(Fault(200, b"abc", reply_headers=google))
+    assert pull("m") == {"m": b"abc"}
+    proxy.inject(Fault(200, b"abd", reply_headers=google | {"x-goog-hash": "crc32c=Nks/tw=="}))
+    with refused(Reason.CHECKSUM_MISMATCH, "CRC32C"):
+        pull("n")
+
+
+@pytest.mark.parametrize(
+    ("etag", "second"), [("65f1-3", "b/model"), ("0" * 32 + "-1", "b/model"), ("a" * 32 + "-2", "a/other")]
+)
+def test_two_files_that_share_an_etag_and_a_size_are_not_taken_for_each_other(
+    pull, bucket, proxy, tmp_path, etag, second
+):
+    proxy.hook = lambda request: Fault(
+        200, b"two" if request.path.endswith(second) else b"one", reply_headers={"etag": f'"{etag}"'}
+    )
+    old = Puller(bucket, pull.access, tmp_path / "old").tree("a/model")
+    local = [LocalFile(old.root / "model", old.files["model"], "model")]
+    assert bytes_for(lambda: pull("a/model", local=local)) == ({"model": b"one"}, 0)
+    assert pull.listing(second).fingerprint != pull.listing("a/model").fingerprint
+    assert list(pull(second, local=local).values()) == [b"two"]
+
+
+MANY = {f"{number} +%é": noise(100, number) for number in range(40)}
+
+
+def put_many(bucket):
+    for name, content in MANY.items():
+        bucket.put(f"m/{name}", content)
+
+
+def test_a_reader_who_pays_says_so_in_every_request(pull, bucket, proxy):
+    put_many(bucket)
+    bucket.put("m/large", LARGE)
+    proxy.inject(
+        s3_error(403, "AccessDenied"), when=lambda request: "x-amz-request-payer" not in request.headers
+    )
+    with refused(Reason.ACCESS_DENIED, "source.requesterPays"):
+        pull("m")
+    proxy.requests.clear()
+    assert pull("m", requester_pays=True) == MANY | {"large": LARGE}
+    assert {request.headers.get("x-amz-request-payer") for request in proxy.requests} == {"requester"}
+
+
+def test_many_small_files_go_through_the_runtime_and_are_checked_and_retried_like_any(pull, bucket, proxy):
+    put_many(bucket)
+    proxy.inject(Fault(corrupt_at=1), when=lambda request: "/m/7%20" in request.path)
+    with refused(Reason.CHECKSUM_MISMATCH, "m/7 +%é"):
+        pull("m/")
+    assert all("CRT" in request.headers["user-agent"] for request in proxy.downloads)
+
+    for fault in (Fault(truncate_after=10), Fault(307, reply_headers={"location": "/elsewhere"})):
+        shutil.rmtree(pull.workdir)
+        proxy.inject(fault, when=lambda request: "CRT" in request.headers["user-agent"])
+        assert pull("m/") == MANY
+    assert "/elsewhere" not in {request.path for request in proxy.requests}

@@ -7,10 +7,12 @@ import shutil
 
 import pytest
 import yaml
+from blake3 import blake3
 
 from dev import ROOT
 from dev.samples import ask, python_scaler, upload
 from tests.support.models import contents, snapshot
+from tests.support.sources import tar_of
 from triton_operator.api.resource import TritonModel
 from triton_operator.repository.record import FORMAT_VERSION
 
@@ -40,7 +42,7 @@ def test_a_stored_volume_opens_with_no_download_and_no_reload(pipeline, minio, p
                 (1, status.digest, True)
             ]
             status = status.model_copy(update={"history": None})
-        assert status == resource.status
+        assert status.model_copy(update={"source_revision": None}) == resource.status
     assert (proxy.downloads, snapshot(pipeline.repository)) == ([], before)
 
     triton = start_triton(pipeline.repository)
@@ -51,3 +53,27 @@ def test_a_stored_volume_opens_with_no_download_and_no_reload(pipeline, minio, p
     assert proxy.downloads == []
     pipeline.publish("adopted", upload(bucket, "v3", python_scaler(3)))
     assert python_scaler(7)["model.py"] in contents(pipeline.root / ".triton-operator/adopted").values()
+
+
+@pytest.mark.parametrize("wiped", [False, True], ids=["as stored", "wiped"])
+def test_content_that_was_recorded_with_sha256_is_still_recognised(pipeline, bucket, wiped):
+    shutil.copytree(STORED / "format-1/volume", pipeline.root)
+    documents = yaml.safe_load_all((STORED / "format-1/resources.yaml").read_text())
+    pipeline.resources = {each["metadata"]["name"]: TritonModel.model_validate(each) for each in documents}
+    stored, files = pipeline.resources["scaler"].status, contents(STORED / "format-1/bucket/v2")
+    (pipeline.repository / "pipeline/1").mkdir(exist_ok=True)
+    before = snapshot(pipeline.repository / "scaler")
+    if wiped:
+        shutil.rmtree(pipeline.root)
+
+    # As an archive, it has no ETag in common with what was pulled before.
+    bucket.put("same.tar", tar_of(files))
+    status = pipeline.publish("scaler", bucket.uri("same.tar"))
+    assert (status.version, status.digest) == (stored.version, stored.digest)
+    assert wiped or snapshot(pipeline.repository / "scaler") == before
+
+    bucket.put("new.tar", tar_of(files | {"model.py": files["model.py"].replace(b"* 2", b"* 3")}))
+    assert pipeline.publish("scaler", bucket.uri("new.tar")).version == stored.version + 1
+    published = pipeline.runtime.volume.store("scaler").read().current.versions[stored.version + 1]
+    part = blake3((pipeline.repository / f"scaler/{stored.version + 1}/model.py").read_bytes()).digest()
+    assert published.files["model.py"].digest == f"{blake3(part).hexdigest()}-b3"

@@ -16,7 +16,7 @@ from triton_operator.formats.folders import Folder
 from triton_operator.formats.layout import arrange
 from triton_operator.formats.registry import manager_for
 from triton_operator.limits import Limits
-from triton_operator.repository.digest import hash_file
+from triton_operator.repository.digest import sha256_of
 
 SCRIPT, WEIGHTS, ONNX = traced(awkward.Plain()), state_dict(awkward.Plain()), onnx_model()
 LABELLED = 'output { name: "y" label_filename: "labels.txt" }'
@@ -128,7 +128,7 @@ def test_an_ensemble_has_one_empty_version(tmp_path):
 
 def test_a_library_is_named_by_its_digest_where_its_author_put_it(tmp_path):
     layout = arranged(tmp_path, {custom.LIBRARY: library, "1/weights": ""})
-    name = f"libtriton_scale.{hash_file(tmp_path / custom.LIBRARY)[:12]}.so"
+    name = f"libtriton_scale.{sha256_of(tmp_path / custom.LIBRARY)[:12]}.so"
     assert (layout.format, layout.shared.files) == ("custom", {name: custom.LIBRARY})
     alone = arranged(tmp_path / "alone", {"build-7": library}, single=True, config={"backend": "mine"})
     assert re.fullmatch(r"libtriton_mine\.[0-9a-f]{12}\.so", *alone.versions[1].files)

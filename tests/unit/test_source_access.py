@@ -1,5 +1,7 @@
 import base64
 import json
+from dataclasses import replace
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from pydantic import TypeAdapter
@@ -9,7 +11,7 @@ from triton_operator.api.secret import Secret
 from triton_operator.api.spec import Source
 from triton_operator.errors import Reason, StallingError
 from triton_operator.sources.access import Access, AccessPolicy, resolve_access
-from triton_operator.sources.client import address
+from triton_operator.sources.stores.s3.clients import client_for
 
 KSERVE = "serving.kserve.io/s3-"
 KEYS = {"AWS_ACCESS_KEY_ID": "tenant-id", "AWS_SECRET_ACCESS_KEY": "tenant-secret"}
@@ -22,6 +24,13 @@ def resolve(data=None, annotations=None, *, key=None, policy=None, uri="s3://mod
     secret = None if data is None else Secret("s3", data, annotations or {})
     source = Source(uri=uri, secret_ref=secret and {"name": "s3", "key": key}, **fields)
     return resolve_access(source, secret, policy or AccessPolicy(endpoint=HOME))
+
+
+def address(access, bucket):
+    """The host, the bucket's path there, and the region that is signed for."""
+    client = client_for(replace(access, access_key="id", secret_key="secret"))
+    url = urlsplit(client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "k"}))
+    return url.netloc, url.path.removesuffix("/k"), parse_qs(url.query)["X-Amz-Credential"][0].split("/")[2]
 
 
 def mount(folder, data):
@@ -223,20 +232,19 @@ def test_an_endpoint_or_region_that_could_disguise_a_host_is_refused_unquoted(fi
     [
         (Access(region="eu-west-1"), "b-1", None, ("b-1.s3.eu-west-1.amazonaws.com", "", "eu-west-1")),
         (Access(region="eu-west-1"), "b.1", "us-west-2", ("s3.us-west-2.amazonaws.com", "/b.1", "us-west-2")),
-        (Access(region="cn-north-1"), "b-1", None, ("s3.cn-north-1.amazonaws.com.cn", "/b-1", "cn-north-1")),
+        (Access(region="cn-north-1"), "b-1", None, ("b-1.s3.cn-north-1.amazonaws.com.cn", "", "cn-north-1")),
         (Access("https://a.test/s3"), "b-1", None, ("a.test", "/s3/b-1", "us-east-1")),
         (Access("https://a.test:9", "r", virtual_hosts=True), "b-1", None, ("b-1.a.test:9", "", "r")),
     ],
 )
 def test_a_bucket_is_addressed_as_its_store_expects(access, bucket, named, expected):
-    origin, path, region = address(access, bucket, named)
-    assert (origin.host, path, region) == expected
+    assert address(replace(access, region=named or access.region), bucket) == expected
 
 
 def test_a_secret_for_aws_is_not_sent_to_the_operators_own_store(monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", HOME)
     access = resolve(KEYS, endpoint="s3.eu-north-1.amazonaws.com")
-    assert address(access, "b-1", None)[0].host == "b-1.s3.eu-north-1.amazonaws.com"
+    assert address(access, "b-1")[0] == "b-1.s3.eu-north-1.amazonaws.com"
 
 
 def test_an_openshift_data_connection_keeps_its_endpoint():

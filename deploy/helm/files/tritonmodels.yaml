@@ -47,7 +47,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: A model in S3 that NVIDIA Triton should serve.
+        description: A model that NVIDIA Triton should serve.
         required:
         - spec
         properties:
@@ -56,9 +56,10 @@ spec:
               source:
                 properties:
                   uri:
-                    description: s3://BUCKET/KEY of one object, an archive or a prefix. Never percent-decoded.
-                    maxLength: 2048
-                    pattern: ^s3://[A-Za-z0-9._-]+(/[\s\S]*)?$
+                    description: 'One file, an archive or a folder: s3://BUCKET/KEY, hf://ORG/NAME[@REVISION][/PATH],
+                      https://HOST/PATH, oci://REGISTRY/NAME:TAG, gs://BUCKET/KEY or az://ACCOUNT/CONTAINER/KEY.'
+                    maxLength: 8192
+                    pattern: ^(s3://[A-Za-z0-9._-]+(/[\s\S]*)?|hf://[A-Za-z0-9._-]+/[A-Za-z0-9._-]+([@:][^/]+)?(/[\s\S]*)?|https?://[^/?#@\s]+([/?#][^\r\n]*)?|oci://[A-Za-z0-9._-]+(:[0-9]+)?/[a-z0-9._/-]+(:[A-Za-z0-9._-]+)?(@sha256:[0-9a-f]{64})?|gs://[A-Za-z0-9._-]+(/[\s\S]*)?|a[zs]://[a-z0-9]+/[a-z0-9$-]+(/[\s\S]*)?)$
                     type: string
                   secretRef:
                     properties:
@@ -70,7 +71,8 @@ spec:
                         type: string
                       key:
                         type: string
-                        description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret.
+                        description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret, or one of
+                          several Google service accounts.
                     required:
                     - name
                     type: object
@@ -79,14 +81,17 @@ spec:
                   endpoint:
                     maxLength: 2048
                     type: string
-                    description: The S3 endpoint. Defaults to the Secret's, else the operator's.
+                    description: The store's address, if not the usual one. Defaults to the Secret's, else the operator's.
                   region:
                     maxLength: 64
                     type: string
-                    description: The bucket's region. Defaults to the Secret's, else the operator's.
+                    description: An S3 bucket's region. Defaults to the Secret's, else the operator's.
                   versionId:
                     type: string
-                    description: Pins a single object to one of its S3 versions.
+                    description: Pins a single object to one of its versions in S3 or Azure, or generations in GCS.
+                  requesterPays:
+                    type: boolean
+                    description: Accepts the charges of an S3 bucket whose readers pay.
                   sha256:
                     pattern: ^[0-9a-fA-F]{64}$
                     type: string
@@ -1011,11 +1016,11 @@ spec:
                       maxItems: 64
                       type: array
                     file:
-                      maxLength: 2048
+                      maxLength: 8192
                       minLength: 1
                       type: string
                       description: 'An .npz of inputs and expected outputs by name, in place of both: a path in
-                        the source, or an s3:// URI that is read with the source''s credentials.'
+                        the source, or a URI in the source''s store that is read with the source''s credentials.'
                     tolerance:
                       default: 0.0001
                       description: A floating-point value may differ by this much, or by this fraction of the expected
@@ -1064,12 +1069,11 @@ spec:
                 - message: interval must be at least 1s
                   rule: duration(self) >= duration('1s')
               progressDeadline:
-                default: 10m
-                description: How long failures may be retried before the model is reported as Stalled. The retries
-                  go on.
                 maxLength: 32
                 pattern: ^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$
                 type: string
+                description: How long failures may be retried before the model is reported as Stalled; 10m if unset.
+                  The retries go on.
               suspend:
                 default: false
                 description: Stops reconciling. Deletion still proceeds.
@@ -1124,6 +1128,9 @@ spec:
               digest:
                 type: string
                 description: Identifies the published version's content.
+              sourceRevision:
+                type: string
+                description: The commit, digest, version or ETag that the published version was pulled from.
               sizeBytes:
                 type: integer
                 description: The size of the published version and the files beside it.
@@ -1207,7 +1214,8 @@ spec:
                           type: string
                         revision:
                           type: string
-                          description: 'What it held: an object''s version or ETag, or a digest of a prefix''s listing.'
+                          description: 'What it held: a commit, a manifest''s digest, an object''s version or ETag,
+                            or a digest of a prefix''s listing.'
                       required:
                       - uri
                       type: object

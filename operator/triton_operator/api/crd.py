@@ -77,7 +77,7 @@ def build_crd() -> Schema:
                     "schema": {
                         "openAPIV3Schema": {
                             "type": "object",
-                            "description": "A model in S3 that NVIDIA Triton should serve.",
+                            "description": "A model that NVIDIA Triton should serve.",
                             "required": ["spec"],
                             "properties": {"spec": spec, "status": status},
                         }

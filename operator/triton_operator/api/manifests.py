@@ -12,6 +12,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from triton_operator.api import uri
 from triton_operator.api.base import ApiModel
 from triton_operator.api.documents import Document, DocumentError, read_documents
 from triton_operator.api.resource import API_VERSION, GROUP, KIND, TritonModel
@@ -33,7 +34,7 @@ _FORMS = {
     "modelName": "ASCII letters, digits, '_', '.' and '-', not starting with '.' or '-'",
     "name": "lower-case ASCII letters and digits, with '-' or '.' between them",
     "sha256": "64 hexadecimal digits",
-    "uri": "of the form s3://BUCKET/KEY",
+    "uri": f"of one of the forms {uri.FORMS}",
 }
 
 

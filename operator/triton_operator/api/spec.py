@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from triton_operator.api import duration
+from triton_operator.api import uri as uris
 from triton_operator.api.base import ApiModel, cel
-from triton_operator.api.tensors import URI_PATTERN, ModelTest, Tensor
+from triton_operator.api.tensors import ModelTest, Tensor
 from triton_operator.errors import Reason, StallingError
 
 # Triton aborts on a version folder that overflows its integer. This leaves room for timestamps.
@@ -61,20 +62,22 @@ class SecretRef(ApiModel):
     name: str = Field(min_length=1, max_length=253, pattern=RESOURCE_NAME_PATTERN)
     """The Secret's name."""
     key: str | None = None
-    """Picks a JSON entry of a KServe or ModelMesh storage-config Secret."""
+    """Picks a JSON entry of a KServe or ModelMesh storage-config Secret, or one of several Google service accounts."""
 
 
 class Source(ApiModel):
-    uri: str = Field(pattern=URI_PATTERN, max_length=2048)
-    """s3://BUCKET/KEY of one object, an archive or a prefix. Never percent-decoded."""
+    uri: str = Field(pattern=uris.PATTERN, max_length=uris.MAX_LENGTH)
+    """One file, an archive or a folder: s3://BUCKET/KEY, hf://ORG/NAME[@REVISION][/PATH], https://HOST/PATH, oci://REGISTRY/NAME:TAG, gs://BUCKET/KEY or az://ACCOUNT/CONTAINER/KEY."""  # noqa: E501
     secret_ref: SecretRef | None = None
     """A Secret in this namespace with the credentials. Without one, the operator's identity is used."""
     endpoint: str | None = Field(default=None, max_length=2048)
-    """The S3 endpoint. Defaults to the Secret's, else the operator's."""
+    """The store's address, if not the usual one. Defaults to the Secret's, else the operator's."""
     region: str | None = Field(default=None, max_length=64)
-    """The bucket's region. Defaults to the Secret's, else the operator's."""
+    """An S3 bucket's region. Defaults to the Secret's, else the operator's."""
     version_id: str | None = None
-    """Pins a single object to one of its S3 versions."""
+    """Pins a single object to one of its versions in S3 or Azure, or generations in GCS."""
+    requester_pays: bool | None = None
+    """Accepts the charges of an S3 bucket whose readers pay."""
     sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
     """The SHA-256 that a single object or archive must have."""
     include: list[str] = []
@@ -83,12 +86,28 @@ class Source(ApiModel):
     """Globs over paths below a prefix. Matching files are not pulled."""
 
     @property
+    def scheme(self) -> str:
+        return self.uri.partition(":")[0].replace("as", "az")
+
+    @property
     def bucket(self) -> str:
-        return self.uri.removeprefix("s3://").partition("/")[0]
+        """What holds the files: a bucket, ACCOUNT/CONTAINER, a repository or a web server."""
+        return self._split()[0]
 
     @property
     def key(self) -> str:
-        return self.uri.removeprefix("s3://").partition("/")[2]
+        """What follows the bucket."""
+        return self._split()[1]
+
+    @property
+    def shown(self) -> str:
+        return uris.shown(self.uri)
+
+    def _split(self) -> tuple[str, str]:
+        shapes = {"az": r"[^/]+/[^/]+", "hf": r"[^/]+/[^/@:]+", "oci": r"[^/]+/[^@:]+"}
+        match = re.match(rf"(?s)\w+://({shapes.get(self.scheme, r'[^/?#]+')})/?(.*)", self.uri)
+        assert match
+        return match[1], match[2]
 
 
 class Spec(ApiModel):
@@ -134,8 +153,9 @@ class Spec(ApiModel):
         json_schema_extra=cel(("duration(self) >= duration('1s')", _INTERVAL_TOO_SHORT)),
     )
     """How often the source and the volume are checked, such as 30s or 1h."""
-    progress_deadline: str = Field(default="10m", pattern=duration.PATTERN, max_length=32)
-    """How long failures may be retried before the model is reported as Stalled. The retries go on."""
+    # No default in the CRD: an earlier operator that is still running would refuse the field.
+    progress_deadline: str | None = Field(default=None, pattern=duration.PATTERN, max_length=32)
+    """How long failures may be retried before the model is reported as Stalled; 10m if unset. The retries go on."""
     suspend: bool = False
     """Stops reconciling. Deletion still proceeds."""
     deletion_policy: Literal["Delete", "Retain"] = "Delete"
@@ -153,7 +173,11 @@ class Spec(ApiModel):
 
     def source_of(self, uri: str) -> Source:
         """Describes another object, which is read with the source's endpoint and credentials."""
-        shared = self.source.model_dump(include={"secret_ref", "endpoint", "region"}) if self.source else {}
+        shared = (
+            self.source.model_dump(include={"secret_ref", "endpoint", "region", "requester_pays"})
+            if self.source
+            else {}
+        )
         return Source(uri=uri, **shared)
 
     @field_validator("interval")

@@ -68,7 +68,7 @@ class HistorySource(StatusModel):
     uri: str
     """The source's URI at the time."""
     revision: str | None = None
-    """What it held: an object's version or ETag, or a digest of a prefix's listing."""
+    """What it held: a commit, a manifest's digest, an object's version or ETag, or a digest of a prefix's listing."""
 
 
 class HistoryEntry(StatusModel):
@@ -105,6 +105,8 @@ class Status(StatusModel):
     """Every version in the repository."""
     digest: str | None = None
     """Identifies the published version's content."""
+    source_revision: str | None = None
+    """The commit, digest, version or ETag that the published version was pulled from."""
     size_bytes: int | None = None
     """The size of the published version and the files beside it."""
     signature: SignatureStatus | None = None

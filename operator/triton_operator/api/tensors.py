@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
 
+from triton_operator.api import uri
 from triton_operator.api.base import ApiModel, cel
 
 DataType = Literal[
@@ -15,7 +16,6 @@ DataType = Literal[
 ]  # fmt: skip
 Element = Annotated[Any, WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})]
 
-URI_PATTERN = r"^s3://[A-Za-z0-9._-]+(/[\s\S]*)?$"
 _FILE_OR_TENSORS = "a test needs either file, or both inputs and outputs"
 
 
@@ -80,8 +80,8 @@ class ModelTest(ApiModel):
     """The request. Every input needs data."""
     outputs: list[Tensor] = Field(default=[], max_length=64)
     """Expected outputs; others are ignored. Without data, only the type and shape are compared."""
-    file: str | None = Field(default=None, min_length=1, max_length=2048)
-    """An .npz of inputs and expected outputs by name, in place of both: a path in the source, or an s3:// URI that is read with the source's credentials."""  # noqa: E501
+    file: str | None = Field(default=None, min_length=1, max_length=uri.MAX_LENGTH)
+    """An .npz of inputs and expected outputs by name, in place of both: a path in the source, or a URI in the source's store that is read with the source's credentials."""  # noqa: E501
     tolerance: float = Field(default=1e-4, ge=0)
     """A floating-point value may differ by this much, or by this fraction of the expected value if that is more."""
 
@@ -93,9 +93,9 @@ class ModelTest(ApiModel):
     def _is_complete(self) -> Self:
         if not bool(self.inputs) == bool(self.outputs) == (self.file is None):
             raise ValueError(_FILE_OR_TENSORS)
-        if self.has_uri and not re.fullmatch(URI_PATTERN, self.file or ""):
+        if self.has_uri and not re.fullmatch(uri.PATTERN, self.file or ""):
             raise ValueError(
-                f"the file of test {self.name!r} must be a path in the source, or s3://BUCKET/KEY"
+                f"the file of test {self.name!r} must be a path in the source, or a URI such as s3://BUCKET/KEY"
             )
         for tensor in self.inputs:
             if tensor.data is None:

@@ -17,11 +17,13 @@ _TRITON_URI = re.compile(r"s3://(?P<scheme>https?://)?(?P<host>[^/]+:\d+)/(?P<re
 
 
 def import_repository(
-    uri: Annotated[str, typer.Argument(metavar="s3://BUCKET/PREFIX", help="The model repository.")],
+    uri: Annotated[
+        str, typer.Argument(metavar="URI", help="The model repository, at s3://, gs://, az:// or as://.")
+    ],
     endpoint: Annotated[
         str | None,
         typer.Option(
-            "--endpoint", "--s3-endpoint", help="The S3 endpoint to read, and to put in the manifests."
+            "--endpoint", "--s3-endpoint", help="The endpoint to read, and to put in the manifests."
         ),
     ] = None,
     region: Annotated[
@@ -34,7 +36,7 @@ def import_repository(
     *,
     limits: Limits,
 ) -> None:
-    """Print a manifest for each model of a Triton repository in S3, read with the AWS_* credentials."""
+    """Print a manifest for each model of a Triton repository, read with this machine's credentials."""
     from pydantic import ValidationError
 
     from triton_operator.api.resource import API_VERSION, KIND
@@ -48,6 +50,7 @@ def import_repository(
             f"s3://{triton['rest']}",
             endpoint or f"{triton['scheme'] or 'http://'}{triton['host']}",
         )
+    uri = re.sub(r"^(as://\w+)\.blob\.core\.windows\.net", r"\1", uri)  # which Triton also takes
     if namespace is not None and not NAMESPACE.fullmatch(namespace):
         fail(
             f"--namespace {namespace!r} is not a Kubernetes name. Use lower-case letters, digits and dashes."
@@ -62,7 +65,10 @@ def import_repository(
             source, resolve_access(source, None, AccessPolicy(trust_endpoints=True)), limits
         )
     except ValidationError:
-        fail("Write the repository as s3://BUCKET/PREFIX, and the region like eu-west-1.")
+        fail(
+            "Write the repository as s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or as://ACCOUNT/CONTAINER/PREFIX, "
+            "and the region like eu-west-1."
+        )
     except ModelError as error:
         fail(error.message)
 

@@ -6,7 +6,17 @@ from datetime import UTC, datetime
 from enum import StrEnum
 
 # At debug level these print requests, which carry tokens, signatures and Secrets.
-_LIBRARIES = ("asyncio", "awscrt", "boto3", "botocore", "kopf", "kubernetes", "s3transfer")
+_LIBRARIES = (
+    "asyncio",
+    "awscrt",
+    "boto3",
+    "botocore",
+    "google",
+    "huggingface_hub",
+    "kopf",
+    "kubernetes",
+    "s3transfer",
+)
 _FIELDS = ("resource", "reason", "step", "decision", "seconds")
 
 

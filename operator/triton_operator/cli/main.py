@@ -15,7 +15,7 @@ from triton_operator.cli.sync import sync
 from triton_operator.cli.validate import validate
 
 app = typer.Typer(
-    help="Get models from S3 into NVIDIA Triton.",
+    help="Get models into NVIDIA Triton.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

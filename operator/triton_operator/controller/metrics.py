@@ -51,7 +51,7 @@ class Metrics(Collector):
             models.add_metric([state], tally[state])
         yield models
         yield CounterMetricFamily(
-            f"{_PREFIX}_downloaded_bytes", "Bytes pulled from S3.", self._downloaded_bytes()
+            f"{_PREFIX}_downloaded_bytes", "Bytes pulled from sources.", self._downloaded_bytes()
         )
         with suppress(OSError):
             usage = shutil.disk_usage(self._volume)

@@ -15,7 +15,7 @@ from triton_operator.formats.content import Content
 from triton_operator.formats.folders import Folder, Layout
 from triton_operator.inspection.elf import read_library
 from triton_operator.modelconfig import ModelConfig, backend_of
-from triton_operator.repository.digest import hash_value
+from triton_operator.repository.digest import hash_value, sha256_of
 from triton_operator.repository.tree import SourceTree
 
 LIBRARY = re.compile(r"libtriton_(?P<backend>[A-Za-z0-9_.-]+?)(?P<digest>\.[0-9a-f]{12})?\.so")
@@ -69,7 +69,8 @@ class CustomStorageManager(FormatManager):
         named = LIBRARY.fullmatch(found.get(max(layout.versions)) or found[None])
         backend = backend_of(config) or (named["backend"] if named else "")
         sources = [folders[key].files[name] for key, name in found.items()]
-        target = _published_name(backend, (tree.files[source].digest for source in sources))
+        # Always SHA-256, so that a library keeps the name that it was first published under.
+        target = _published_name(backend, (sha256_of(tree.root / source) for source in sources))
         if not LIBRARY.fullmatch(target) or not backend:
             raise invalid_artifact(
                 f"{sources[0]} needs a backend name of letters, digits, '_', '.' and '-'. "

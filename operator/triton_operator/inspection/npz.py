@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_operator.api.tensors import ModelTest, Tensor
+from triton_operator.api.uri import shown
 from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.limits import MIB
 
@@ -89,7 +90,7 @@ class FileTest:
 
     @property
     def _subject(self) -> str:
-        return f"The file {self.test.file} of test {self.test.name!r}"
+        return f"The file {shown(self.test.file or '')} of test {self.test.name!r}"
 
     def _refuse(self, problem: str) -> StallingError:
         return invalid_artifact(f"{self._subject} {problem}.")

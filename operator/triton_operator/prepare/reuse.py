@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
-from triton_operator.repository.digest import hash_file
+from triton_operator.repository.digest import has_digest
 from triton_operator.repository.record import Origin, Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import LocalFile, SourceTree
@@ -25,9 +25,9 @@ class LocalCopies:
 
     def candidates(self) -> list[LocalFile]:
         return [
-            LocalFile(self.path(entry.digest), entry)
+            LocalFile(self.path(entry.digest), entry, name)
             for origin in self._origins.values()
-            for entry in origin.files.values()
+            for name, entry in origin.files.items()
             if entry.etag
         ]
 
@@ -48,5 +48,5 @@ class LocalCopies:
         if digests & self._doubtful.keys():
             return False
         return all(
-            self.path(each).is_file() and hash_file(self.path(each), cancel) == each for each in digests
+            self.path(each).is_file() and has_digest(self.path(each), each, cancel) for each in digests
         )

@@ -16,12 +16,13 @@ from triton_operator.formats.layout import arrange
 from triton_operator.limits import Limits
 from triton_operator.modelconfig import lenient_parse, members, read_text
 from triton_operator.prepare.examine import Examined, examine
+from triton_operator.prepare.known_content import with_known_digests
 from triton_operator.prepare.numbering import number_versions
 from triton_operator.prepare.reuse import LocalCopies
 from triton_operator.prepare.staging import CopyDiffers, Stager, stamped
 from triton_operator.prepare.test_files import copy_test_files, pull_test_files
 from triton_operator.repository import files, stored_tests
-from triton_operator.repository.digest import FileEntry, hash_file
+from triton_operator.repository.digest import FileEntry, hash_like
 from triton_operator.repository.record import Files, Origin, Revision, Version, content_digest
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import SourceTree
@@ -110,6 +111,9 @@ class _Preparation:
         self._request, self._sandbox, self._cancel = request, sandbox, cancel
         self._store = request.store
         self._layout: Layout = arrange(tree, request.spec, request.limits)
+        if tree:
+            last = request.last[1] if request.last else None
+            tree = with_known_digests(tree, self._layout, request.published, last, cancel)
         self._tree = tree or SourceTree(self._store.download, {})
         copy_test_files(self._store, request.spec, tree, cancel)
         self._stager = Stager(self._store, self._tree, cancel, downloaded=downloaded)
@@ -198,7 +202,9 @@ class _Preparation:
             target = self._store.staged / str(number) / path
             os.rename(wrapper, target)
             target.chmod(files.FILE_MODE)
-            entries[path] = FileEntry(target.stat().st_size, hash_file(target, self._cancel))
+            entries[path] = FileEntry(
+                target.stat().st_size, hash_like(entries[path].digest, target, self._cancel)
+            )
         return replace(draft, versions=draft.versions | {number: replace(version, files=entries)})
 
     def _renumbered(self, draft: Revision) -> Revision:

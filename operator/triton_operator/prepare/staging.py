@@ -8,7 +8,7 @@ from pathlib import Path
 from triton_operator.cancellation import Cancellation
 from triton_operator.formats.folders import Folder
 from triton_operator.repository import files
-from triton_operator.repository.digest import hash_file
+from triton_operator.repository.digest import has_digest
 from triton_operator.repository.record import Files, Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import SourceTree
@@ -67,7 +67,9 @@ class Stager:
                 self._linked.add(source)
                 return
         files.copy_file(self._tree.root / source, Path(target), self._cancel)
-        if not self._downloaded and hash_file(Path(target), self._cancel) != self._tree.files[source].digest:
+        if not self._downloaded and not has_digest(
+            Path(target), self._tree.files[source].digest, self._cancel
+        ):
             raise CopyDiffers(source)
 
 

@@ -47,7 +47,7 @@ def copy_test_files(store: ModelStore, spec: Spec, tree: SourceTree | None, canc
         if not tree or path not in present:
             raise invalid_artifact(
                 f"Test {test.name!r} names the file {test.file}, which the source does not have. Of .npz it has "
-                f"{some_names(with_suffix(present, '.npz'))}. Give a path in the source, or an s3:// URI."
+                f"{some_names(with_suffix(present, '.npz'))}. Give a path in the source, or a URI."
             )
         if present[path].size > MAX_FILE_BYTES:
             raise kept.too_large()

@@ -8,6 +8,10 @@ from triton_operator.api.resource import TritonModel
 EXCEEDED = "ProgressDeadlineExceeded"
 
 
+def of(resource: TritonModel) -> str:
+    return resource.spec.progress_deadline or "10m"
+
+
 def started(resource: TritonModel) -> str | None:
     """Gives the time at which the failures began. Each edit gets a deadline of its own."""
     status = resource.status
@@ -16,4 +20,4 @@ def started(resource: TritonModel) -> str | None:
 
 def seconds_left(resource: TritonModel, since: str) -> float:
     spent = datetime.now(UTC) - datetime.fromisoformat(since)
-    return duration.seconds(resource.spec.progress_deadline) - spent.total_seconds()
+    return duration.seconds(of(resource)) - spent.total_seconds()

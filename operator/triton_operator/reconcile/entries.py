@@ -10,14 +10,12 @@ def entry_for(resource: TritonModel, seen: Observation, revision: Revision | Non
     # The numbers go on from the status if the volume was wiped, so that none is given to other content.
     number = 1 + max((entry.revision for entry in resource.status.history or ()), default=0)
     source, listing = resource.spec.source, seen.listing
-    uri, source_revision = source.uri if source else None, None
+    uri, source_revision = source.shown if source else None, None
     if resource.spec.rollback_to:
         restored = entry_named(resource, seen)
         uri, source_revision = restored.uri, restored.source_revision
     elif source and listing:
-        source_revision = source.version_id or (
-            listing.files[0].etag if listing.single_object else listing.fingerprint
-        )
+        source_revision = listing.revision or listing.fingerprint
     return Entry(
         number,
         "Restored" if resource.spec.rollback_to else "Published",

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from triton_operator.api.resource import TritonModel
+from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import ModelError, Reason, invalid_artifact
+from triton_operator.errors import ModelError, Reason, StallingError, invalid_artifact
 from triton_operator.formats.registry import manager_for
 from triton_operator.limits import Limits
 from triton_operator.managers.storage_info import ModelStorageInfo
@@ -148,12 +149,19 @@ def read_source(
     access = resolve_access(source, secret, policy) if source else None
     listing = list_source(source, access, limits, cancel) if source and access else None
     test_files = {}
+    first = source
     for uri in sorted({test.file for test in spec.tests if test.file and test.has_uri}):
+        theirs = spec.source_of(uri)
+        first = first or theirs
+        if _server_of(theirs) != _server_of(first):
+            raise StallingError(
+                Reason.INVALID_CONFIG,
+                f"The test file {theirs.shown} is not in the store of {first.shown}, whose credentials it is read "
+                "with. Move it there.",
+            )
         try:
-            access = resolve_access(
-                spec.source_of(uri), secret, policy
-            )  # also checks that the bucket is allowed
-            test_files[uri] = list_source(spec.source_of(uri), access, limits, cancel)
+            access = resolve_access(theirs, secret, policy)  # also checks that the bucket is allowed
+            test_files[uri] = list_source(theirs, access, limits, cancel)
         except ModelError as error:
             whose = (
                 "the source's credentials"
@@ -162,11 +170,16 @@ def read_source(
             )
             cause = "It does not exist." if error.reason is Reason.SOURCE_NOT_FOUND else error.message
             raise type(error)(
-                error.reason, f"The test file {uri} cannot be read with {whose}. {cause}"
+                error.reason, f"The test file {theirs.shown} cannot be read with {whose}. {cause}"
             ) from None
         if not test_files[uri].single_object:
-            raise invalid_artifact(f"The test file {uri} is a prefix. Name one .npz.")
+            raise invalid_artifact(f"The test file {theirs.shown} is a prefix. Name one .npz.")
     return SourceView(access, listing, test_files=test_files)
+
+
+def _server_of(source: Source) -> tuple[str, str]:
+    """A bucket's name, or a repository's on the Hub, has no bearing on which server is asked."""
+    return source.scheme, "" if source.scheme in ("s3", "gs", "hf") else source.bucket.partition("/")[0]
 
 
 def _observe_source(resource: TritonModel, env: Environment) -> SourceView:

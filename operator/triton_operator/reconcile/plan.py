@@ -148,7 +148,9 @@ def _why_outdated(resource: TritonModel, seen: Observation) -> str | None:
 def _source_changed(seen: Observation, revision: Revision) -> bool:
     """Compares the listing with a revision's. A source that cannot be seen counts as unchanged."""
     tests_changed = seen.tests_fingerprint not in (None, revision.tests_origin)
-    return tests_changed or seen.fingerprint not in (None, revision.origin)
+    listing = seen.listing
+    same = not listing or revision.origin in (listing.fingerprint, listing.unplaced_fingerprint)
+    return tests_changed or not same
 
 
 def _upload_wait(resource: TritonModel, seen: Observation, now: float) -> float:
@@ -156,9 +158,10 @@ def _upload_wait(resource: TritonModel, seen: Observation, now: float) -> float:
     current, listing = seen.current, seen.listing
     if not (current and listing and _source_changed(seen, current)):
         return 0
-    # S3 writes one object atomically, and whoever edits or annotates the resource wants it now.
+    # One object or commit appears all at once, and whoever edits or annotates the resource wants it now.
     if (
         listing.single_object
+        or listing.immutable
         or resource.reconcile_requested
         or current.spec_digest != spec_digest(resource.spec)
     ):

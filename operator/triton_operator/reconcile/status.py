@@ -56,6 +56,7 @@ def summarise(resource: TritonModel, outcome: Outcome) -> Status:
         or previous.last_handled_reconcile_at,
         conditions=conditions,
         url=outcome.url if outcome.published else None,
+        source_revision=_source_revision(outcome.record) if outcome.published else None,
         history=_history(outcome.record, previous),
         # With nothing on the volume, the last version and digest keep the numbering.
         **(
@@ -117,9 +118,7 @@ def _apply_deadline(
         return since
     if not activity:
         _, reason, cause = verdicts.pop("Reconciling")
-        message = (
-            f"Not ready after {resource.spec.progress_deadline} of retries, which go on. {reason}: {cause}"
-        )
+        message = f"Not ready after {deadline.of(resource)} of retries, which go on. {reason}: {cause}"
         verdicts["Stalled"] = _Verdict(True, deadline.EXCEEDED, message)
     elif stalled and not activity.progress:  # another try is no progress yet, but arriving bytes are
         del verdicts["Reconciling"]
@@ -195,6 +194,11 @@ def _condition(resource: TritonModel, kind: str, verdict: _Verdict) -> Condition
         observed_generation=resource.metadata.generation,
         last_transition_time=unchanged or _now(),
     )
+
+
+def _source_revision(record: Record | None) -> str | None:
+    published = [entry for entry in (record.history if record else ()) if entry.result != "Refused"]
+    return published[-1].source_revision if published else None
 
 
 def _history(record: Record | None, previous: Status) -> list[HistoryEntry] | None:

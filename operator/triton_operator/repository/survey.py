@@ -7,7 +7,7 @@ from pathlib import Path
 
 from triton_operator.api.spec import Format
 from triton_operator.cancellation import Cancellation
-from triton_operator.repository.digest import FileEntry, hash_file
+from triton_operator.repository.digest import FileEntry, has_digest, hash_file
 from triton_operator.repository.record import (
     BYTECODE_CACHE,
     CONFIG,
@@ -80,7 +80,7 @@ def _intact(path: Path, entry: FileEntry, rehash: bool, cancel: Cancellation) ->
         return None
     if status.st_mtime_ns == entry.mtime_ns and not rehash:
         return entry
-    return replace(entry, mtime_ns=status.st_mtime_ns) if hash_file(path, cancel) == entry.digest else None
+    return replace(entry, mtime_ns=status.st_mtime_ns) if has_digest(path, entry.digest, cancel) else None
 
 
 def _config_text(live: Path) -> str:

@@ -24,3 +24,5 @@ class LocalFile:
 
     path: Path
     entry: FileEntry
+    name: str | None = None
+    """Its path in the source that it came from."""

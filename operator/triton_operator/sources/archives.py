@@ -1,7 +1,6 @@
 """Unpacks tar and zip files. Only names and bytes are taken from them: no links, modes or times."""
 
 import gzip
-import hashlib
 import io
 import os
 import re
@@ -19,7 +18,7 @@ from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import invalid_artifact
 from triton_operator.limits import MIB, Limits
-from triton_operator.repository.digest import PART_SIZE, FileEntry, combine
+from triton_operator.repository.digest import PART_SIZE, FileEntry, combine, new_part
 from triton_operator.repository.files import FILE_MODE, copy_file, require_space
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sources import paths
@@ -34,7 +33,7 @@ _INDEX_BYTES_PER_FILE = 512
 _ENCRYPTED, _UTF8_NAME, _UNICODE_PATH_FIELD = 0x1, 0x800, 0x7075
 # The header, and one block of extended fields with its own header.
 _USUAL_TAR_HEADER = 3 * tarfile.BLOCKSIZE
-_DAMAGE = (
+DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
     gzip.BadGzipFile,
@@ -79,8 +78,7 @@ def unpack(
     with ExitStack() as stack:
         file = stack.enter_context(archive.open("rb"))
         magic = file.peek(4)[:4]
-        largest_index = 2 * MIB + limits.max_files * _INDEX_BYTES_PER_FILE
-        raw: Any = _Guarded(file, largest_index, paths.too_many_files(limits, source.uri), cancel)
+        raw: Any = _Guarded(file, _largest_index(limits), paths.too_many_files(limits, source.shown), cancel)
         try:
             if magic in _ZIP:
                 zipped = stack.enter_context(zipfile.ZipFile(raw))
@@ -88,28 +86,46 @@ def unpack(
                     return None
                 evident = True
                 _require_whole_index(zipped, file)
-                return _extract(plan(_zip_members(zipped), source, limits), _zip_opener(zipped), root, cancel)
+                return extract(plan(_zip_members(zipped), source, limits), _zip_opener(zipped), root, cancel)
             # Checkpoints are often named .pth.tar.
             if magic.startswith(_PICKLE):
                 return None
-            plain = stack.enter_context(gzip.GzipFile(fileobj=raw)) if magic.startswith(_GZIP) else file
-            stream: Any = _Guarded(plain, 2 * MIB, ValueError("a header is too large"), cancel)
+            stream = _inflated(file, stack, cancel)
             if not named and stream.read(tarfile.BLOCKSIZE)[257:262] != b"ustar":
                 if evident := archive.name.lower().endswith(_OTHER_SUFFIXES):
                     raise ValueError("this kind of archive is not supported")
                 return None
             evident = True
-            stream.seek(0)
-            tar = stack.enter_context(tarfile.TarFile(fileobj=stream, encoding="utf-8"))
-            members = _tar_members(tar, stream, largest_index)
-            return _extract(plan(members, source, limits), _tar_opener(tar), root, cancel)
-        except _DAMAGE as error:
+            tar, members = open_tar(file, stack, limits, cancel)
+            return extract(plan(members, source, limits), tar_opener(tar), root, cancel)
+        except DAMAGE as error:
             if not evident:
                 return None
             raise invalid_artifact(
-                f"{source.uri} cannot be unpacked: {str(error)[:300] or 'it is damaged'}. "
+                f"{source.shown} cannot be unpacked: {str(error)[:300] or 'it is damaged'}. "
                 "Pack it as tar, tar.gz or zip and upload it again.",
             ) from None
+
+
+def open_tar(
+    file: io.BufferedReader, stack: ExitStack, limits: Limits, cancel: Cancellation
+) -> tuple[tarfile.TarFile, Iterator[Member]]:
+    stream = _inflated(file, stack, cancel)
+    tar = stack.enter_context(tarfile.TarFile(fileobj=stream, encoding="utf-8"))
+    return tar, _tar_members(tar, stream, _largest_index(limits))
+
+
+def _inflated(file: io.BufferedReader, stack: ExitStack, cancel: Cancellation) -> Any:
+    file.seek(0)
+    too_large = ValueError("a header is too large")
+    if file.peek(2).startswith(_GZIP):
+        packed: Any = _Guarded(file, 2 * MIB, too_large, cancel)
+        return _Guarded(stack.enter_context(gzip.GzipFile(fileobj=packed)), 2 * MIB, too_large, cancel)
+    return _Guarded(file, 2 * MIB, too_large, cancel)
+
+
+def _largest_index(limits: Limits) -> int:
+    return 2 * MIB + limits.max_files * _INDEX_BYTES_PER_FILE
 
 
 def _is_torch_file(zipped: zipfile.ZipFile) -> bool:
@@ -151,7 +167,7 @@ def _tar_members(tar: tarfile.TarFile, stream: IO[bytes], header_budget: int) ->
         raise ValueError("a header is damaged")
 
 
-def _tar_opener(tar: tarfile.TarFile) -> Callable[[Member], IO[bytes]]:
+def tar_opener(tar: tarfile.TarFile) -> Callable[[Member], IO[bytes]]:
     return lambda member: cast(IO[bytes], tar.extractfile(tar.getmembers()[member.index]))
 
 
@@ -189,7 +205,7 @@ def _zip_opener(zipped: zipfile.ZipFile) -> Callable[[Member], IO[bytes]]:
     return lambda member: zipped.open(zipped.infolist()[member.index])
 
 
-def _extract(
+def extract(
     wanted: Plan, open_member: Callable[[Member], IO[bytes]], root: Path, cancel: Cancellation
 ) -> SourceTree:
     require_space(root.parent, wanted.size)
@@ -213,7 +229,7 @@ def _write(reader: IO[bytes], member: Member, target: Path, cancel: Cancellation
     parts = []
     with target.open("xb") as writer:
         for start in range(0, member.size, PART_SIZE):
-            part = hashlib.sha256()
+            part = new_part()
             for _ in range(start, min(start + PART_SIZE, member.size), MIB):
                 cancel.check()
                 block = reader.read(MIB)

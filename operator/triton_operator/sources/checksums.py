@@ -1,9 +1,7 @@
-"""Compares an object's bytes with the cheapest checksum that its store keeps."""
+"""Compares a file's bytes with a checksum that its store keeps."""
 
-import base64
 import hashlib
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from awscrt import checksums
@@ -13,9 +11,6 @@ _CRCS = {
     "crc32c": (checksums.crc32c, 4),
     "crc32": (checksums.crc32, 4),
 }
-_CHEAPEST_FIRST = (*_CRCS, "sha1", "sha256")
-_STATED = re.compile(r"([A-Za-z0-9+/]+)=*(?:-(\d{1,5}))?")
-_MD5_ETAG = re.compile(r"([0-9a-fA-F]{32})(?:-([1-9]\d{0,4}))?")
 
 
 class _Hash(Protocol):
@@ -71,49 +66,11 @@ class Checksum:
         return self.digest() == self._expected
 
 
-def readings(
-    headers: Mapping[str, str], size: int, part_size: Callable[[int], int | None]
-) -> Iterator[Checksum]:
-    """Each way to read the store's checksum, the likeliest first. The object is sound if one matches.
-
-    There is none if the store keeps nothing that can be compared. `part_size` asks it about an uploaded part.
-    """
-    etag = _MD5_ETAG.fullmatch(headers.get("etag", "").strip('"'))
-    uploaded_parts = int(etag[2] or 0) if etag else 0
-    for algorithm in _CHEAPEST_FIRST:
-        stated = _STATED.fullmatch(headers.get(f"x-amz-checksum-{algorithm}", ""))
-        if not stated or len(stated[1]) % 4 == 1:
-            continue
-        expected, kind = base64.b64decode(f"{stated[1]}=="), headers.get("x-amz-checksum-type")
-        parts = int(stated[2] or uploaded_parts)
-        if not stated[2] and (kind == "FULL_OBJECT" or algorithm == "crc64nvme" or not parts):
-            yield Checksum(algorithm, expected)
-            return
-        # Some stores drop the -N of a composite checksum, and some its type too.
-        composite = False
-        for sizes in _layouts(size, parts, part_size):
-            composite = True
-            yield Checksum(algorithm, expected, sizes)
-        if composite:
-            if not (stated[2] or kind):
-                yield Checksum(algorithm, expected)
-            return
-    # With KMS or a customer's key, an ETag only looks like an MD5.
-    plain = headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
-    if etag and plain and "x-amz-server-side-encryption-customer-algorithm" not in headers:
-        for sizes in _layouts(size, uploaded_parts, part_size) if uploaded_parts else [[]]:
-            yield Checksum("md5", bytes.fromhex(etag[1]), sizes)
-
-
-def _layouts(size: int, count: int, part_size: Callable[[int], int | None]) -> Iterator[list[int]]:
-    """Nearly every tool uploads equal parts, which spares a request for each."""
-    first = size if count == 1 else part_size(1)
-    if first is None:
-        return
-    equal = [first] * (count - 1) + [size - first * (count - 1)]
-    if 0 <= equal[-1] <= first:
-        yield equal
-    if count > 1:
-        exact = [first, *(part_size(number) or 0 for number in range(2, count + 1))]
-        if sum(exact) == size and not (exact == equal and equal[-1] <= first):
-            yield exact
+def stated(checksum: str, size: int) -> Checksum:
+    """Reads ALGORITHM:HEX. The algorithm "git" is the SHA-1 of a blob, which covers its size too."""
+    algorithm, _, digits = checksum.partition(":")
+    if algorithm != "git":
+        return Checksum(algorithm, bytes.fromhex(digits))
+    blob = Checksum("sha1", bytes.fromhex(digits))
+    blob.update(memoryview(f"blob {size}\0".encode()))
+    return blob

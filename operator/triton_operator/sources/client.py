@@ -1,21 +1,25 @@
-"""Signed S3 requests: addressing, retries, and what each refusal means."""
+"""The one way out to a store: every request gets the same guard, trust, timeouts, retries and size limit.
 
+The stores' libraries build requests and read replies, and send them through here.
+"""
+
+import json
+import logging
 import random
-import re
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import lru_cache
-from typing import TypeVar
-from urllib.parse import quote, urlencode
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
+from urllib.parse import urljoin
 
-from awscrt import auth
-from awscrt.http import HttpHeaders, HttpRequest
+import urllib3
 
-from triton_operator.errors import ModelError, Reason, StallingError, TransientError
-from triton_operator.sources.access import AWS_ENDPOINT, REGION, Access
-from triton_operator.sources.connections import Abort, Reply, exchange
-from triton_operator.sources.dialing import Interrupted, Origin
+from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.sources import guard, pools
+from triton_operator.sources.access import Access
+from triton_operator.sources.lanes import Abort
 
 T = TypeVar("T")
 
@@ -25,78 +29,153 @@ LOOK_PAUSES = (0.05, 0.2)
 STALL_SECONDS = 20.0
 TRANSFER_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
 
+_CONNECT_SECONDS = 3
 _MAX_DOCUMENT = 16 << 20
+_MAX_REDIRECTS = 10
 # 501 is how a store says that it lacks a feature.
 _BUSY_STATUSES = {408, 429, *range(500, 600)} - {501}
-_RENEW = "The temporary credentials have expired or are not valid: renew them."
-_FIXES = {
-    "InvalidAccessKeyId": "The store does not know the access key: check it and the endpoint.",
-    "SignatureDoesNotMatch": "The secret key does not belong to the access key: check both.",
-    "ExpiredToken": _RENEW,
-    "InvalidToken": _RENEW,
-    "InvalidTokenId": _RENEW,
-    "RequestTimeTooSkewed": "The clocks of this machine and the store differ: set them.",
-    "InvalidObjectState": "The object is archived: restore it.",
-    "AuthorizationHeaderMalformed": "Set source.region to the bucket's region.",
-}
+_REDIRECTS = {301, 302, 303, 307, 308}
+_ALWAYS = {"accept-encoding": "identity", "user-agent": "triton-operator"}
+
+# It logs URLs, whose queries may be signed.
+logging.getLogger("urllib3").setLevel(logging.ERROR)
+
+CURRENT: ContextVar["Client"] = ContextVar("client")
+"""For a library that has one transport for all its callers: the client on whose behalf it is being called."""
+
+
+class Interrupted(Exception):
+    """A failure of the network or the store that a retry may get past. Its text is safe to show."""
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, code: str) -> None:
+    """The store's answer, with at most one word of its own: the rest can quote the request and its credentials."""
+
+    def __init__(self, status: int, code: str = "") -> None:
         super().__init__(status, code)
         self.status = status
-        self.code = code
+        self.code = code if code.isalnum() and code.isascii() and len(code) <= 64 else ""
 
     def __str__(self) -> str:
         return f"{self.status} {self.code}".strip()
 
 
+class Reply:
+    def __init__(self, response: urllib3.BaseHTTPResponse, url: str, abort: Abort) -> None:
+        self.status, self.url = response.status, url
+        self.headers = {name.lower(): value for name, value in response.headers.itermerged()}
+        self._response, self._abort = response, abort
+        abort.wakers.add(response.shutdown)
+
+    def read(self, size: int) -> bytes:
+        """Gives less than `size` only near the end, and nothing at the end."""
+        with _interruptions():
+            return self._response.read(size, decode_content=False)
+
+    def document(self) -> bytes:
+        body, deadline = bytearray(), time.monotonic() + LOOK_SECONDS
+        with self, _interruptions():
+            while block := self._response.read1(1 << 18, decode_content=False):
+                body += block
+                if len(body) > _MAX_DOCUMENT or time.monotonic() > deadline:
+                    raise Interrupted("the reply does not end")
+        return bytes(body)
+
+    def json(self) -> Any:
+        return json.loads(self.document())
+
+    def require_success(self, code_header: str = "") -> Self:
+        if self.status not in (200, 206):
+            self.close()
+            raise Refusal(self.status, self.headers.get(code_header, ""))
+        return self
+
+    def close(self) -> None:
+        self._abort.wakers.discard(self._response.shutdown)
+        self._response.close()  # one that was read to its end has already given its connection back
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 class Client:
-    """One bucket, for one listing or fetch. Cheap to make: connections and keys are kept elsewhere."""
+    """Serves one listing or fetch."""
 
-    def __init__(self, access: Access, bucket: str, *, patient: bool = False) -> None:
-        self.access = access
-        self.bucket = bucket
-        self.abort = Abort()
-        self._patient = patient
+    def __init__(self, access: Access, subject: str, *, patient: bool = False) -> None:
+        """`subject` says in messages what is being read."""
+        self.access, self.abort = access, Abort()
+        self._subject, self._patient = subject, patient
+        self._pools: dict[str, urllib3.HTTPConnectionPool] = {}
+        self._landings: dict[str, str] = {}
 
-    def head(self, key: str, query: Mapping[str, str], headers: Mapping[str, str]) -> dict[str, str]:
-        with self.open("HEAD", key, query, headers, LOOK_SECONDS) as reply:
-            return reply.headers
+    def request(self, method: str, url: str, headers: Mapping[str, str], body: Any = None) -> Reply:
+        """Makes one attempt, following redirects. Credentials stay behind when the origin changes."""
+        origin, headers = guard.origin_of(url), {name.lower(): value for name, value in headers.items()}
+        for _ in range(_MAX_REDIRECTS):
+            guard.require_allowed(origin, self.access.allowed_endpoints)
+            reply = self.send(method, url, headers, body)
+            if reply.status not in _REDIRECTS or "location" not in reply.headers or method == "POST":
+                return reply
+            reply.close()
+            url, earlier = _redirected(url, reply.headers["location"]), origin
+            if (origin := guard.origin_of(url)) != earlier:
+                headers = {
+                    name: value for name, value in headers.items() if name not in ("authorization", "host")
+                }
+        raise StallingError(
+            Reason.SOURCE_NOT_FOUND, f"{self._subject} redirects in a circle. Check source.uri."
+        )
 
-    def document(self, query: Mapping[str, str]) -> bytes:
-        with self.open("GET", "", query, {}, LOOK_SECONDS) as reply:
-            return reply.read(_MAX_DOCUMENT, LOOK_SECONDS)
+    def get(self, url: str, headers: Mapping[str, str]) -> Reply:
+        """GETs a URL, straight from where it last led while that works: a hub counts requests, and its CDN does not."""
+        if landing := self._landings.get(url):
+            reply = self.request(
+                "GET", landing, {k: v for k, v in headers.items() if k.lower() != "authorization"}
+            )
+            if reply.status in (200, 206):
+                return reply
+            reply.close()
+        reply = self.request("GET", url, headers)
+        if guard.origin_of(reply.url) != guard.origin_of(url):
+            self._landings[url] = reply.url
+        return reply
 
-    @contextmanager
-    def open(
-        self, method: str, key: str, query: Mapping[str, str], headers: Mapping[str, str], timeout: float
-    ) -> Iterator[Reply]:
-        """One attempt. Raises Refusal or Interrupted. Redirects are never followed to another endpoint."""
-        for may_move in (True, False):
-            hint = _bucket_region(self.access.endpoint, self.bucket)
-            origin, base, region = address(self.access, self.bucket, hint[0] if hint else None)
-            target = f"{base}/{quote(key)}" + (f"?{urlencode(query, quote_via=quote)}" if query else "")
-            signed = self._sign(method, target, {"Host": origin.host, **headers}, region)
-            with exchange(origin, method, target, signed, timeout, self.abort) as reply:
-                if reply.status in (200, 206):
-                    yield reply
-                    return
-                body = reply.read(_MAX_DOCUMENT, timeout)
-            refusal = Refusal(reply.status, _element(body, "Code"))
-            if reply.status in _BUSY_STATUSES or refusal.code == "RequestTimeout":
-                raise Interrupted(f"it answered {refusal}")
-            home = reply.headers.get("x-amz-bucket-region") or _element(body, "Region")
-            if not (
-                may_move and reply.status in (301, 307, 400) and REGION.fullmatch(home) and home != region
-            ):
-                raise refusal
-            hint[:] = [home]
+    def send(self, method: str, url: str, headers: Mapping[str, str], body: Any = None) -> Reply:
+        """Makes one attempt, to an endpoint that is known to be allowed."""
+        self.abort.check()
+        origin, target = guard.origin_of(url), _target(url)
+        if origin not in self._pools:
+            self._pools[origin] = pools.pool_for(origin, self.access)
+        pool = self._pools[origin]
+        with _interruptions():
+            response = pool.urlopen(
+                method,
+                origin + target if pool.proxy and origin.startswith("http:") else target,
+                body,
+                _ALWAYS | {name.lower(): value for name, value in headers.items()},
+                timeout=urllib3.Timeout(
+                    connect=_CONNECT_SECONDS, read=STALL_SECONDS if self._patient else LOOK_SECONDS
+                ),
+                retries=False,
+                redirect=False,
+                assert_same_host=False,
+                preload_content=False,
+                decode_content=False,
+            )
+        reply = Reply(response, url, self.abort)
+        if reply.status in _BUSY_STATUSES:
+            reply.close()
+            raise Interrupted(f"it answered {reply.status}")
+        return reply
 
     def retry(self, attempt: Callable[[], T]) -> T:
         last_start = time.monotonic() + (STALL_SECONDS * 2.5 if self._patient else LOOK_SECONDS / 8)
         remaining = iter(TRANSFER_PAUSES if self._patient else LOOK_PAUSES)
         while True:
+            outer = CURRENT.set(self)
             try:
                 return attempt()
             except Interrupted as cause:
@@ -105,93 +184,65 @@ class Client:
                 if pause is None or time.monotonic() > last_start:
                     raise TransientError(
                         Reason.SOURCE_UNREACHABLE,
-                        f"Cannot read bucket {self.bucket} at {self.access.endpoint or 'AWS'}: {cause}. "
+                        f"Cannot read {self._subject} at {self.access.endpoint or 'AWS'}: {cause}. "
                         "Check the endpoint and the store.",
                     ) from None
+            finally:
+                CURRENT.reset(outer)
             self.abort.sleep(pause * random.uniform(0.5, 1.5))
 
-    def explain(self, refusal: Refusal, key: str, permission: str) -> ModelError:
-        uri, store = f"s3://{self.bucket}/{key}", self.access.endpoint or "AWS"
-        if refusal.code in ("NoSuchBucket", "InvalidBucketName"):
-            return StallingError(
-                Reason.SOURCE_NOT_FOUND,
-                f"There is no bucket {self.bucket} at {store}. Check source.uri and the endpoint.",
-            )
-        if refusal.status in (401, 403) or refusal.code in _FIXES:
-            if _is_renewable(self.access):
-                from triton_operator.sources import identity
+    def look(self, what: str, attempt: Callable[[], T]) -> T:
+        """Retries a call that also parses its reply, which any server may have sent."""
 
-                identity.forget()
-            who = "an anonymous reader" if self.access.anonymous else self.access.identity
-            fix = _FIXES.get(refusal.code, f"Check the credentials, and that they have {permission}.")
-            return StallingError(Reason.ACCESS_DENIED, f"{store} denied {uri} to {who} ({refusal}). {fix}")
-        return StallingError(
-            Reason.SOURCE_NOT_FOUND,
-            f"{store} answered {refusal} for {uri}. Check source.uri, the region, and that the endpoint is "
-            "the store's S3 API with the right scheme.",
-        )
+        def parsed() -> T:
+            try:
+                return attempt()
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                raise Interrupted(f"the reply is not {what}") from None
 
-    def _sign(self, method: str, target: str, headers: dict[str, str], region: str) -> dict[str, str]:
-        access = self.access
-        if access.anonymous:
-            return headers
-        keys = (access.access_key or "", access.secret_key or "", access.session_token)
-        if _is_renewable(access):
-            from triton_operator.sources import identity
-
-            keys = identity.current_keys(access)
-        request = HttpRequest(method, target, HttpHeaders(list(headers.items())))
-        auth.aws_sign_request(request, _signing(keys, region, int(time.time()))).result()
-        return dict(request.headers)
+        return self.retry(parsed)
 
 
-def _is_renewable(access: Access) -> bool:
-    return not access.anonymous and bool(access.role_arn or not access.access_key)
+def _target(url: str) -> str:
+    """Gives the path and the query as they are. Parsing would resolve dots, which a key may have."""
+    rest = url.partition("#")[0].partition("://")[2]
+    start = min((at for at in map(rest.find, "/?") if at >= 0), default=len(rest))
+    return "/" + rest[start:].removeprefix("/")
 
 
-@lru_cache(maxsize=16)
-def _signing(keys: tuple[str, str, str | None], region: str, second: int) -> auth.AwsSigningConfig:
-    """`second` only expires the cache: a config carries the time at which it was made."""
-    return auth.AwsSigningConfig(
-        algorithm=auth.AwsSigningAlgorithm.V4,
-        signature_type=auth.AwsSignatureType.HTTP_REQUEST_HEADERS,
-        credentials_provider=auth.AwsCredentialsProvider.new_static(*keys),
-        region=region,
-        service="s3",
-        use_double_uri_encode=False,
-        should_normalize_uri_path=False,
-        signed_body_value=auth.AwsSignedBodyValue.EMPTY_SHA256,
-        signed_body_header_type=auth.AwsSignedBodyHeaderType.X_AMZ_CONTENT_SHA_256,
+def _redirected(url: str, location: str) -> str:
+    with suppress(ValueError, StallingError):
+        following = urljoin(url, location)
+        if following.startswith(("https://", f"{url.partition(':')[0]}://")) and guard.origin_of(following):
+            return following
+    raise guard.denied(
+        f"{guard.origin_of(url)} redirects to an address that is not valid, or from HTTPS to HTTP."
     )
 
 
-@lru_cache(maxsize=1024)
-def _bucket_region(endpoint: str | None, bucket: str) -> list[str]:
-    """Holds the region that the store has named for the bucket, once it has."""
-    return []
+@contextmanager
+def _interruptions() -> Iterator[None]:
+    """Never quotes what the server sent: a tenant's endpoint may be any service in the cluster."""
+    try:
+        yield
+    except (urllib3.exceptions.HTTPError, OSError) as error:
+        raise Interrupted(_describe(error)) from None
+    except ValueError:
+        raise Interrupted("an ETag or a token has a control character") from None
 
 
-@lru_cache(maxsize=1024)
-def address(access: Access, bucket: str, named_region: str | None) -> tuple[Origin, str, str]:
-    """Where to connect, the path of the bucket there, and the region to sign for."""
-    endpoint, aws = access.endpoint, AWS_ENDPOINT.fullmatch(access.endpoint or "")
-    region = named_region or (aws and aws["region"]) or access.region
-    if endpoint is None or aws:
-        from triton_operator.sources import identity
-
-        endpoint, region = identity.aws_endpoint(region, configurable=endpoint is None)
-    scheme, _, host, *folders = endpoint.rstrip("/").split("/")
-    virtual = host.endswith(".amazonaws.com") if access.virtual_hosts is None else access.virtual_hosts
-    # A wildcard certificate does not cover a name with dots.
-    if virtual and re.fullmatch(r"[a-z0-9][a-z0-9-]{1,62}", bucket):
-        host = f"{bucket}.{host}"
-    else:
-        folders.append(bucket)
-    origin = Origin(scheme == "https:", host, access.ca, access.verify)
-    return origin, "".join(f"/{folder}" for folder in folders), region or "us-east-1"
-
-
-def _element(body: bytes, name: str) -> str:
-    """Only a single word of an error is taken: the rest can quote the request, credentials included."""
-    match = re.search(rf"<{name}>([A-Za-z0-9-]{{1,64}})</{name}>".encode(), body)
-    return match[1].decode() if match else ""
+def _describe(error: BaseException) -> str:
+    while error.__cause__ or (error.__context__ and not isinstance(error, OSError)):
+        error = error.__cause__ or error.__context__ or error
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"its TLS certificate is not trusted ({error.verify_message}). For a private CA, add ca.crt to "
+            "the Secret or set --s3-ca-file"
+        )
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason}). If the store speaks plain HTTP, write http://"
+    if isinstance(error, TimeoutError):
+        return "it timed out"
+    if isinstance(error, OSError):
+        return (error.strerror or "the connection was closed").lower()
+    return "the reply was cut short or is not HTTP"

@@ -7,8 +7,8 @@ from triton_operator.errors import Reason, StallingError
 from triton_operator.limits import Limits
 from triton_operator.sources import paths
 from triton_operator.sources.access import Access
-from triton_operator.sources.client import Client
-from triton_operator.sources.listing import walk
+from triton_operator.sources.buckets import BucketStore
+from triton_operator.sources.store import store_of
 
 _SIGN_OF_A_MODEL = re.compile(r"config\.pbtxt\Z|[0-9]+/")
 
@@ -19,7 +19,10 @@ def find_models(source: Source, access: Access, limits: Limits) -> tuple[dict[st
     prefix = Source(uri=base).key
     models, folders = {}, set()
     has_config = has_version = False
-    for file in walk(Client(access, source.bucket), prefix, limits):
+    store = store_of(source)(source, access)
+    if not isinstance(store, BucketStore):
+        raise StallingError(Reason.INVALID_CONFIG, "A model repository is at s3://, gs://, az:// or as://.")
+    for file in store.walk(limits):
         if paths.is_litter(file.path):
             continue
         below = file.key.removeprefix(prefix)

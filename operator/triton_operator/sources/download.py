@@ -1,25 +1,22 @@
 """Gets one object's bytes into one file: from the disk where it has them, else in parallel parts."""
 
-import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from triton_operator.api.spec import Source
 from triton_operator.errors import Reason, StallingError
-from triton_operator.repository.digest import PART_SIZE, FileEntry, combine
+from triton_operator.repository.digest import PART_SIZE, FileEntry, combine, has_digest, is_sha256, new_part
 from triton_operator.repository.files import FILE_MODE, copy_file
 from triton_operator.repository.tree import LocalFile
-from triton_operator.sources.checksums import Checksum, readings
-from triton_operator.sources.client import Client
+from triton_operator.sources.checksums import Checksum
 from triton_operator.sources.journal import CHECKPOINT_BYTES, Checkpoint, Journal
 from triton_operator.sources.lanes import Task
-from triton_operator.sources.listing import RemoteFile
 from triton_operator.sources.remote import RemoteObject
+from triton_operator.sources.store import RemoteFile, Store
 from triton_operator.sources.workdir import write_back
 
 
@@ -27,8 +24,7 @@ from triton_operator.sources.workdir import write_back
 class Transfer:
     """What the downloads of one fetch share."""
 
-    source: Source
-    client: Client
+    store: Store
     journal: Journal
     scratch: Path
     advance: Callable[[int], None]
@@ -44,7 +40,8 @@ class Download:
         self._file = file
         self._path = path
         self._exists = exists
-        self._remote = RemoteObject(transfer.client, file, transfer.source.version_id)
+        self._remote = RemoteObject(transfer.store, file)
+        self._abort, self._sha256 = transfer.store.client.abort, transfer.store.source.sha256
         self._count = -(-file.size // PART_SIZE)
         self._lock = threading.Lock()
         self._second_try = False
@@ -70,10 +67,15 @@ class Download:
             os.truncate(self._path, self._file.size)
         else:
             self._remove()
-        if self._count > 1:
+        if self._count > 1 and self._file.ranged:
             return [partial(self._get_part, index, known.get(index)) for index in range(self._count)]
         if self._count:
-            return self._get_part(0, known.get(0), buffer)
+            with closing(self._remote):
+                return [
+                    task
+                    for index in range(self._count)
+                    for task in self._get_part(index, known.get(index), buffer)
+                ]
         with self._open():
             self._choose_checksum()
         return self._finish(buffer)
@@ -87,12 +89,17 @@ class Download:
             return False
         with self._open() as descriptor:
             parts = [self._hash_part(descriptor, index, buffer) for index in range(self._count)]
-        pinned = self._pinned()
-        if combine(parts) != local.entry.digest or (pinned and not self._satisfies(pinned, buffer)):
+        digest, recorded, pinned = combine(parts), local.entry.digest, self._pinned()
+        intact = (
+            has_digest(Path(self._path), recorded, self._abort) if is_sha256(recorded) else digest == recorded
+        )
+        # Even an ETag that looks like a digest may be none, so another name's bytes need the store's word.
+        proofs = [pinned] if pinned else None if local.name == self._file.path else self._remote.checksums()
+        if not intact or (proofs is not None and not any(self._satisfies(each, buffer) for each in proofs)):
             self._remove()
             return False
         self._transfer.advance(self._file.size)
-        self._transfer.entries[self._file.path] = FileEntry(self._file.size, combine(parts), self._file.etag)
+        self._transfer.entries[self._file.path] = FileEntry(self._file.size, digest, self._file.tag)
         return True
 
     def _get_part(self, index: int, known: Checkpoint | None, buffer: memoryview) -> list[Task]:
@@ -105,17 +112,17 @@ class Download:
 
     def _receive(self, descriptor: int, index: int, known: Checkpoint | None, buffer: memoryview) -> bytes:
         start, end = self._span(index)
-        position, digest = start, hashlib.sha256()
+        position, digest = start, new_part()
         if known:
             self._feed(descriptor, start, start + known.length, buffer, digest.update)
             if digest.digest() == known.digest:
                 position += known.length
                 self._transfer.advance(known.length)
             else:
-                digest = hashlib.sha256()
+                digest = new_part()
         recorded = position
 
-        def write(data: memoryview) -> None:
+        def write(data: bytes) -> None:
             nonlocal position, recorded
             digest.update(data)
             while data:
@@ -126,7 +133,7 @@ class Download:
                 self._transfer.journal.record(self._file, index, position - start, digest.digest())
                 recorded = position
 
-        self._remote.read(position, end, buffer, write)
+        self._remote.read(position, end, len(buffer), write)
         return digest.digest()
 
     def _follow(self, descriptor: int, index: int, digest: bytes, buffer: memoryview) -> bool:
@@ -149,20 +156,16 @@ class Download:
         return True
 
     def _pinned(self) -> Checksum | None:
-        sha256 = self._transfer.source.sha256
-        return Checksum("sha256", bytes.fromhex(sha256)) if sha256 else None
+        return Checksum("sha256", bytes.fromhex(self._sha256)) if self._sha256 else None
 
     def _choose_checksum(self) -> None:
         self._checksum = self._pinned()
         if not self._checksum and self._file.size:
-            self._other_readings = self._store_readings()
+            self._other_readings = self._remote.checksums()
             self._checksum = next(self._other_readings, None)
 
-    def _store_readings(self) -> Iterator[Checksum]:
-        return readings(self._remote.describe(), self._file.size, self._remote.part_size)
-
     def _finish(self, buffer: memoryview) -> list[Task]:
-        checksum, pinned = self._checksum, self._transfer.source.sha256
+        checksum, pinned = self._checksum, self._sha256
         if (
             not checksum
             or checksum.matches()
@@ -170,11 +173,11 @@ class Download:
         ):
             digest = combine(self._parts[index] for index in range(self._count))
             self._transfer.entries[self._file.path] = FileEntry(
-                self._file.size, digest, self._file.etag or None
+                self._file.size, digest, self._file.tag or None
             )
             return []
         # If the store vouches for the bytes, the pin is wrong, and a second download would not help.
-        if not (pinned and any(self._satisfies(reading, buffer) for reading in self._store_readings())):
+        if not (pinned and any(self._satisfies(reading, buffer) for reading in self._remote.checksums())):
             self._transfer.journal.forget(self._file)
             self._remove()
             if not self._second_try:
@@ -183,10 +186,10 @@ class Download:
                 return [partial(self.start, ())]
         raise StallingError(
             Reason.CHECKSUM_MISMATCH,
-            f"{self._remote.uri} has the SHA-256 {checksum.digest().hex()}, and source.sha256 is {pinned}. "
+            f"{self._remote.name} has the SHA-256 {checksum.digest().hex()}, and source.sha256 is {pinned}. "
             "Upload the right file, or correct source.sha256."
             if pinned
-            else f"{self._remote.uri} was downloaded twice and does not match the store's "
+            else f"{self._remote.name} was downloaded twice and does not match the store's "
             f"{checksum.algorithm.upper()} checksum. Upload it again, and check any proxy in between.",
         )
 
@@ -196,15 +199,15 @@ class Download:
         return checksum.matches()
 
     def _hash_part(self, descriptor: int, index: int, buffer: memoryview) -> bytes:
-        digest = hashlib.sha256()
+        digest = new_part()
         self._feed(descriptor, *self._span(index), buffer, digest.update)
         return digest.digest()
 
     def _feed(
-        self, descriptor: int, start: int, end: int, buffer: memoryview, sink: Callable[[memoryview], None]
+        self, descriptor: int, start: int, end: int, buffer: memoryview, sink: Callable[[memoryview], object]
     ) -> None:
         while start < end and (count := os.preadv(descriptor, [buffer[: end - start]], start)):
-            self._transfer.client.abort.check()
+            self._abort.check()
             sink(buffer[:count])
             start += count
 
@@ -213,7 +216,7 @@ class Download:
 
     @contextmanager
     def _open(self) -> Iterator[int]:
-        self._transfer.client.abort.check()
+        self._abort.check()
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
         self._exists = True
         try:
@@ -224,15 +227,15 @@ class Download:
     def _replace_with_copy(self, original: Path) -> None:
         copy = self._transfer.scratch / f"copy-{threading.get_ident()}"
         try:
-            copy_file(original, copy, self._transfer.client.abort)
-            self._transfer.client.abort.check()
+            copy_file(original, copy, self._abort)
+            self._abort.check()
             os.rename(copy, self._path)
         finally:
             copy.unlink(missing_ok=True)
         self._exists = True
 
     def _remove(self) -> None:
-        self._transfer.client.abort.check()
+        self._abort.check()
         if self._exists:
             with suppress(FileNotFoundError):
                 os.unlink(self._path)

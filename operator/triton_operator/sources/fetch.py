@@ -16,12 +16,12 @@ from triton_operator.repository.files import flush_tree, require_space
 from triton_operator.repository.tree import LocalFile, SourceTree
 from triton_operator.sources import lanes, paths
 from triton_operator.sources.access import Access
-from triton_operator.sources.client import Client
 from triton_operator.sources.download import Download, Transfer
 from triton_operator.sources.journal import Journal
-from triton_operator.sources.listing import Listing, RemoteFile, list_with
+from triton_operator.sources.listing import Listing, list_with
 from triton_operator.sources.receipt import is_cheap_to_hash, load_receipt, save_receipt
 from triton_operator.sources.remote import changing, downloaded_bytes
+from triton_operator.sources.store import RemoteFile, Store, store_of
 from triton_operator.sources.workdir import make_folders, prune
 
 __all__ = ["downloaded_bytes", "fetch", "fetch_object"]
@@ -44,20 +44,24 @@ def fetch(
 ) -> SourceTree:
     """Owns `workdir`. The tree is not necessarily flushed."""
     cancel.check()
-    client = Client(access, source.bucket, patient=True)
+    store = store_of(source)(source, access, listing.revision, patient=True)
     if tree := load_receipt(workdir / _RECEIPT, listing.fingerprint, cancel):
-        _confirm(client, source, listing, limits, cancel)
+        _confirm(store, listing, limits, cancel)
         progress(listing.size, listing.size)
         return tree
-    tree = _download(client, source, listing, workdir, local, progress, cancel)
-    _confirm(client, source, listing, limits, cancel)
+    tree = _download(store, listing, workdir, local, progress, cancel)
+    _confirm(store, listing, limits, cancel)
     if listing.single_object:
         from triton_operator.sources.archives import unpack
 
         tree = unpack(tree.root / listing.files[0].path, workdir / _UNPACKED, source, limits, cancel) or tree
+    elif listing.files[0].layer:
+        from triton_operator.sources.layers import unpack_layers
+
+        tree = unpack_layers(tree.root, listing.files, workdir / _UNPACKED, source, limits, cancel)
     if flushed := not is_cheap_to_hash(tree):
         root = tree.root
-        lanes.run([lambda _: flush_tree(root)], 1, client.abort, cancel)
+        lanes.run([lambda _: flush_tree(root)], 1, store.client.abort, cancel)
     save_receipt(workdir / _RECEIPT, listing.fingerprint, tree, flushed=flushed)
     if tree.root.name == _UNPACKED:
         shutil.rmtree(workdir / _OBJECTS)
@@ -68,14 +72,13 @@ def fetch_object(
     source: Source, access: Access, listing: Listing, workdir: Path, cancel: Cancellation
 ) -> Path:
     """Fetches a single object as it is, even if it is an archive."""
-    client = Client(access, source.bucket, patient=True)
-    tree = _download(client, source, listing, workdir, (), lambda done, total: None, cancel)
+    store = store_of(source)(source, access, listing.revision, patient=True)
+    tree = _download(store, listing, workdir, (), lambda done, total: None, cancel)
     return tree.root / listing.files[0].path
 
 
 def _download(
-    client: Client,
-    source: Source,
+    store: Store,
     listing: Listing,
     workdir: Path,
     local: Sequence[LocalFile],
@@ -97,17 +100,18 @@ def _download(
         total = listing.size
         require_space(workdir, total - sum(size for name, size in kept.items() if name != _JOURNAL))
         make_folders(root, folders)
-        transfer = Transfer(source, client, journal, workdir, _counter(progress, total), {})
+        transfer = Transfer(store, journal, workdir, _counter(progress, total), {})
 
         def start(file: RemoteFile, buffer: memoryview) -> list[lanes.Task]:
             download = Download(
                 transfer, file, f"{root}/{file.path}", exists=f"{_OBJECTS}/{file.path}" in kept
             )
-            return download.start(candidates.get((file.etag, file.size), ()), buffer)
+            return download.start(candidates.get((file.tag, file.size), ()), buffer)
 
         transfer.advance(0)
+        store.expect(listing.files)
         width = _LANES_FOR_LARGE_FILES if total > len(names) * MIB else lanes.MAX_LANES
-        lanes.run((partial(start, file) for file in listing.files), width, client.abort, cancel)
+        lanes.run((partial(start, file) for file in listing.files), width, store.client.abort, cancel)
     return SourceTree(
         root, {name: transfer.entries[name] for name in names}, listing.folders, listing.single_object
     )
@@ -125,16 +129,17 @@ def _counter(progress: Callable[[int, int], None], total: int) -> Callable[[int]
     return advance
 
 
-def _confirm(client: Client, source: Source, listing: Listing, limits: Limits, cancel: Cancellation) -> None:
+def _confirm(store: Store, listing: Listing, limits: Limits, cancel: Cancellation) -> None:
     """If-Match guards one object. Only a second listing shows that the files belong together."""
 
     def compare(_: memoryview) -> None:
         try:
-            if list_with(client, source, limits, cancel).fingerprint == listing.fingerprint:
+            if list_with(store, limits, cancel).fingerprint == listing.fingerprint:
                 return
         except StallingError as error:
             if error.reason == Reason.ACCESS_DENIED:
                 raise
-        raise changing(source.uri)
+        raise changing(store.source.shown)
 
-    lanes.run([compare], 1, client.abort, cancel)
+    if not listing.immutable:
+        lanes.run([compare], 1, store.client.abort, cancel)

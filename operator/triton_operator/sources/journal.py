@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from triton_operator.sources.listing import RemoteFile
+from triton_operator.sources.store import RemoteFile
 
 # What a kill can cost for each connection.
 CHECKPOINT_BYTES = 1 << 20
 
 
 class Checkpoint(NamedTuple):
-    """The SHA-256 of the first bytes of a part, or of all of them."""
+    """The digest of the first bytes of a part, or of all of them."""
 
     length: int
     digest: bytes
@@ -42,13 +42,13 @@ class Journal:
                     self._parts[name, etag, size][index] = Checkpoint(int(length), bytes.fromhex(digest))
 
     def parts(self, file: RemoteFile) -> dict[int, Checkpoint]:
-        return self._parts.get((file.path, file.etag, file.size), {})
+        return self._parts.get((file.path, file.tag, file.size), {})
 
     def record(self, file: RemoteFile, index: int, length: int, digest: bytes) -> None:
-        self._append([file.path, file.etag, file.size, index, length, digest.hex()], file.size)
+        self._append([file.path, file.tag, file.size, index, length, digest.hex()], file.size)
 
     def forget(self, file: RemoteFile) -> None:
-        self._append([file.path, file.etag, file.size, None, None, None], CHECKPOINT_BYTES)
+        self._append([file.path, file.tag, file.size, None, None, None], CHECKPOINT_BYTES)
 
     def close(self) -> None:
         with self._lock:

@@ -4,11 +4,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from mmap import MAP_PRIVATE, mmap
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.limits import MIB
-from triton_operator.sources.connections import Abort
 
 # Shared by all fetches. Beyond it a fetch still gets one lane, so that none waits behind another.
 MAX_LANES = 64
@@ -23,6 +23,20 @@ Task = Callable[[memoryview], Iterable["Task"] | None]
 
 _lock = threading.Lock()
 _running: list["_Run"] = []
+
+
+class Abort(Cancellation):
+    """A cancellation that also wakes the threads that are reading a reply."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.wakers: set[Callable[[], None]] = set()
+
+    def cancel(self, *, resumable: bool = False) -> None:
+        super().cancel(resumable=resumable)
+        for wake in self.wakers.copy():
+            with suppress(OSError, ValueError, RuntimeError):  # it has just ended
+                wake()
 
 
 def run(tasks: Iterable[Task], width: int, abort: Abort, cancel: Cancellation) -> None:

@@ -42,10 +42,10 @@ class Plan:
 
 
 def plan(members: Iterable[Member], source: Source, limits: Limits) -> Plan:
-    entries, declared = _collect(members, source.uri, limits)
-    wrapper = _wrapper(entries, declared)
+    entries, declared = _collect(members, source.shown, limits)
+    wrapper = wrapper_of(entries, declared)
     files = {
-        path.removeprefix(wrapper): _resolve(path, entries, source.uri)
+        path.removeprefix(wrapper): _resolve(path, entries, source.shown)
         for path in entries
         if paths.is_selected(path.removeprefix(wrapper), source)
     }
@@ -54,17 +54,17 @@ def plan(members: Iterable[Member], source: Source, limits: Limits) -> Plan:
     if not files:
         selection = " that include and exclude select" if entries else ""
         raise invalid_artifact(
-            f"{source.uri} holds no files{selection}. Pack the model's files, or correct the source."
+            f"{source.shown} holds no files{selection}. Pack the model's files, or correct the source."
         )
     for path in (*files, *result.folders):
         if _UNDECODED.search(path):
             raise invalid_artifact(
-                f"The name {path[:300]!r} in {source.uri} is not UTF-8. Rename it to ASCII, exclude it, "
+                f"The name {path[:300]!r} in {source.shown} is not UTF-8. Rename it to ASCII, exclude it, "
                 "or pack with a tool that writes UTF-8 names."
             )
-    paths.require_within(limits, source.uri, files=len(files), size=result.size)
-    paths.require_few_folders(limits, source.uri, files, result.folders)
-    paths.require_no_clash(files, result.folders, source.uri)
+    paths.require_within(limits, source.shown, files=len(files), size=result.size)
+    paths.require_few_folders(limits, source.shown, files, result.folders)
+    paths.require_no_clash(files, result.folders, source.shown)
     return result
 
 
@@ -96,7 +96,7 @@ def _collect(members: Iterable[Member], uri: str, limits: Limits) -> tuple[dict[
     return entries, folders
 
 
-def _wrapper(files: Iterable[str], folders: Iterable[str]) -> str:
+def wrapper_of(files: Iterable[str], folders: Iterable[str]) -> str:
     """The folders around everything, with a closing slash. A version or a SavedModel is no wrapper."""
     ways = [path.split("/")[:-1] for path in files]
     wrapper = ""

@@ -8,6 +8,9 @@ from triton_operator.api.spec import Source
 from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.limits import Limits
 
+MAX_SKIPPED = 1_000_000
+"""Names that are left out do not count as files, yet a listing has to end."""
+
 _LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db"}
 _MAX_NAME_BYTES = 255
 # These leave room for the volume's own path below PATH_MAX, and for recursive walks.
@@ -18,6 +21,13 @@ _MAX_DEPTH = 64
 def tidy(name: str) -> str:
     """Without empty and `.` segments. The top folder itself is the empty path."""
     return "/".join(segment for segment in name.split("/") if segment not in ("", "."))
+
+
+def size_of(stated: object) -> int:
+    """Gives a size from a store's reply, or raises ValueError."""
+    if not isinstance(stated, int) or stated < 0:
+        raise ValueError
+    return stated
 
 
 def require_safe(path: str, origin: str) -> None:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
-from triton_operator.repository.digest import PART_SIZE, FileEntry, hash_file
+from triton_operator.repository.digest import PART_SIZE, FileEntry, has_digest
 from triton_operator.repository.tree import SourceTree
 
 _MAX_FILES_TO_REHASH = 64
@@ -36,7 +36,7 @@ def load_receipt(path: Path, fingerprint: str, cancel: Cancellation) -> SourceTr
             status = os.stat(f"{root}/{name}")
             if (status.st_size, status.st_mtime_ns) != (size, mtime_ns):
                 return None
-            if not flushed and hash_file(root / name, cancel) != digest:
+            if not flushed and not has_digest(root / name, digest, cancel):
                 return None
     except (OSError, ValueError, TypeError):
         return None

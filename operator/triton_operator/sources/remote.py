@@ -1,16 +1,14 @@
-"""Reads of one object, each pinned to the ETag that was listed."""
+"""Reads of one file, each pinned to what was listed."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from triton_operator.errors import Reason, TransientError
-from triton_operator.sources import client as s3
-from triton_operator.sources.client import Client, Refusal
-from triton_operator.sources.dialing import Interrupted
-from triton_operator.sources.listing import RemoteFile
+from triton_operator.sources.checksums import Checksum
+from triton_operator.sources.client import Interrupted, Refusal
+from triton_operator.sources.store import Body, RemoteFile, Store
 
-_WITH_CHECKSUM = {"x-amz-checksum-mode": "ENABLED"}
 # A connection that broke after this much has made progress, so its retries are counted afresh.
 _PROGRESS = 64 << 10
 
@@ -19,11 +17,11 @@ _downloaded_lock = threading.Lock()
 
 
 def downloaded_bytes() -> int:
-    """Of objects' contents, by this process."""
+    """Of files' contents, by this process."""
     return _downloaded
 
 
-def _count(size: int) -> None:
+def count_download(size: int) -> None:
     global _downloaded
     with _downloaded_lock:
         _downloaded += size
@@ -37,85 +35,88 @@ def changing(uri: str) -> TransientError:
 
 
 class RemoteObject:
-    def __init__(self, client: Client, file: RemoteFile, version_id: str | None) -> None:
-        self.uri = f"s3://{client.bucket}/{file.key}"
-        self._client = client
-        self._file = file
-        self._query = {"versionId": version_id} if version_id else {}
-        self._pin = {"If-Match": f'"{file.etag}"'} if file.etag else {}
-        self._description: Mapping[str, str] | None = None
+    def __init__(self, store: Store, file: RemoteFile) -> None:
+        self._store, self._file = store, file
+        self._headers: Mapping[str, str] | None = None
+        # From a server without ranges, one reply is read on from part to part.
+        self._kept, self._stream, self._streamed = ExitStack(), list[Body](), 0
 
-    def describe(self) -> Mapping[str, str]:
-        """The headers of the whole object. Free once a read of all of it has begun."""
-        if self._description is None:
-            with self._explained():
-                self._description = self._head(self._query, _WITH_CHECKSUM)
-        return self._description
+    @property
+    def name(self) -> str:
+        return self._store.name(self._file)
 
-    def part_size(self, number: int) -> int | None:
-        """Of a part as it was uploaded, if the store tells."""
+    def checksums(self) -> Iterator[Checksum]:
         with self._explained():
-            try:
-                headers = self._head({**self._query, "partNumber": str(number)}, {})
-            except Refusal as refusal:
-                if refusal.status in (400, 416, 501):
-                    return None
-                raise
-        length = headers.get("content-length", "")
-        return int(length) if "x-amz-mp-parts-count" in headers and length.isdecimal() else None
+            yield from self._store.checksums(self._file, self._headers)
 
-    def read(self, start: int, end: int, buffer: memoryview, sink: Callable[[memoryview], None]) -> None:
+    def read(self, start: int, end: int, block_size: int, sink: Callable[[bytes], None]) -> None:
         """Gives `sink` each byte once, in order. A broken connection is taken up where it broke."""
         position = start
 
         def attempt() -> None:
-            nonlocal position
-            begun, whole = position, end - position == self._file.size
-            headers = self._pin | (_WITH_CHECKSUM if whole else {"Range": f"bytes={position}-{end - 1}"})
+            nonlocal position, block_size
+            begun = position
             try:
-                with self._client.open(
-                    "GET", self._file.key, self._query, headers, s3.STALL_SECONDS
-                ) as reply:
-                    self._require_same(reply.headers)
-                    if whole:
-                        self._description = reply.headers
-                        if reply.headers.get("content-length", str(end)) != str(end):
-                            raise Interrupted(f"it sent {self._file.key!r} with another size than it listed")
-                    elif (
-                        reply.headers.get("content-range") != f"bytes {position}-{end - 1}/{self._file.size}"
-                    ):
-                        raise Interrupted(
-                            f"it did not send the range of {self._file.key!r} that was asked for"
-                        )
+                with (
+                    self._open(position, end) if self._file.ranged else self._continued(position, end) as body
+                ):
                     while position < end:
-                        count = reply.read_into(buffer[: end - position])
-                        self._client.abort.check()
-                        _count(count)
-                        sink(buffer[:count])
-                        position += count
+                        block = self._take(body, min(block_size, end - position))
+                        sink(block)
+                        position += len(block)
             except Interrupted:
+                block_size = _PROGRESS  # what a read had got is lost with it
                 if position - begun < _PROGRESS:
                     raise
 
         with self._explained():
             while position < end:
-                self._client.retry(attempt)
+                self._store.client.retry(attempt)
 
-    def _head(self, query: Mapping[str, str], headers: dict[str, str]) -> Mapping[str, str]:
-        reply = self._client.retry(lambda: self._client.head(self._file.key, query, self._pin | headers))
-        self._require_same(reply)
-        return reply
+    def close(self) -> None:
+        self._kept.close()
+        self._stream, self._streamed = [], 0
 
-    def _require_same(self, headers: Mapping[str, str]) -> None:
-        """Not every store honours If-Match."""
-        if self._file.etag and headers.get("etag", self._file.etag).strip('"') != self._file.etag:
-            raise changing(self.uri)
+    def _take(self, body: Body, size: int) -> bytes:
+        if not (block := body.read(size)):
+            raise Interrupted("the reply was cut short")
+        self._store.client.abort.check()
+        count_download(len(block))
+        return block
+
+    @contextmanager
+    def _open(self, start: int, end: int) -> Iterator[Body]:
+        file = self._file
+        whole = end - start == file.size
+        with self._store.open(file, {} if whole else {"Range": f"bytes={start}-{end - 1}"}) as body:
+            if not self._store.is_same(file, body.headers):
+                raise changing(self.name)
+            if whole:
+                self._headers = body.headers
+                if body.headers.get("content-length", str(end)) != str(end):
+                    raise Interrupted(f"it sent {file.path!r} with another size than it listed")
+            elif body.headers.get("content-range") != f"bytes {start}-{end - 1}/{file.size}":
+                raise Interrupted(f"it did not send the range of {file.path!r} that was asked for")
+            yield body
+
+    @contextmanager
+    def _continued(self, start: int, end: int) -> Iterator[Body]:
+        try:
+            if not self._stream:
+                self._stream.append(self._kept.enter_context(self._open(0, self._file.size)))
+            while self._streamed < start:
+                self._streamed += len(self._take(self._stream[0], min(start - self._streamed, _PROGRESS)))
+            yield self._stream[0]
+            self._streamed = end
+        except BaseException:
+            self.close()
+            raise
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except Refusal as refusal:
-            if refusal.status in (404, 412, 416):
-                raise changing(self.uri) from None
-            raise self._client.explain(refusal, self._file.key, "s3:GetObject") from None
+            if refusal.status in (404, 412, 416) and not self._store.immutable:
+                raise changing(self.name) from None
+            raise self._store.explain(refusal, self.name) from None

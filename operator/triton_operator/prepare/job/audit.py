@@ -1,7 +1,6 @@
 """Checks what a Job left in staging before any of it is published."""
 
 import os
-import re
 import stat
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,8 @@ from triton_operator.inspection.exchanges import MAX_TENSOR_BYTES
 from triton_operator.modelconfig import lenient_parse
 from triton_operator.prepare.numbering import number_versions
 from triton_operator.prepare.run import Prepared, PrepareRequest
-from triton_operator.repository.digest import hash_file
+from triton_operator.repository.digest import DIGEST, has_digest
 from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Files, Revision
-
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 def _reject(problem: str) -> TransientError:
@@ -60,7 +57,7 @@ def _check_description(request: PrepareRequest, revision: Revision) -> None:
         if not {"", ".", ".."}.isdisjoint(path.split("/")):
             raise _reject(f"it lists the path {path!r}")
     if (
-        not all(_DIGEST.fullmatch(entry.digest) for entry in origin.files.values())
+        not all(DIGEST.fullmatch(entry.digest) for entry in origin.files.values())
         or CONFIG in revision.shared
     ):
         raise _reject("its list of files is malformed")
@@ -96,7 +93,7 @@ def _check_tree(root: Path, expected: Files, cancel: Cancellation) -> None:
             continue
         if name not in expected:
             raise _reject(f"it does not list {name!r}")
-        if status.st_size != expected[name].size or hash_file(path, cancel) != expected[name].digest:
+        if status.st_size != expected[name].size or not has_digest(path, expected[name].digest, cancel):
             raise _reject(f"{name!r} does not have the digest that it lists")
         missing.remove(name)
     if missing:

@@ -1,4 +1,4 @@
-"""What only botocore knows: its credential chain, STS and AWS's endpoints. Imported only when needed."""
+"""The keys to sign with: a Secret's, those of botocore's credential chain, or a role's from STS."""
 
 import logging
 import re
@@ -12,12 +12,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import botocore.session
-from botocore import UNSIGNED, exceptions
+from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import Credentials, DeferredRefreshableCredentials
 from botocore.httpsession import DEFAULT_CA_BUNDLE
 
 from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.sources import guard, pools
 from triton_operator.sources.access import Access
 
 # Below this level botocore logs signed requests and the replies of STS.
@@ -28,26 +29,31 @@ _QUICK = Config(connect_timeout=3, read_timeout=6, retries={"total_max_attempts"
 _lock = threading.RLock()
 
 
-def current_keys(access: Access) -> tuple[str, str, str | None]:
-    """Temporary keys are renewed before they expire."""
+Keys = tuple[str, str, str | None]
+
+
+def current_keys(access: Access) -> Keys | None:
+    """Gives None for an anonymous reader. Temporary keys are renewed before they expire."""
+    if not _is_renewable(access):
+        return (
+            None
+            if access.anonymous
+            else (access.access_key or "", access.secret_key or "", access.session_token)
+        )
     with _explained(access):
         keys = _credentials(access).get_frozen_credentials()
     return keys.access_key or "", keys.secret_key or "", keys.token
 
 
-def forget() -> None:
+def forget(access: Access = Access()) -> None:  # noqa: B008
     """After a refusal: botocore reads a credentials file only once, and it may have been rotated."""
-    _credentials.cache_clear()
-    _session.cache_clear()
+    if _is_renewable(access):
+        _credentials.cache_clear()
+        _session.cache_clear()
 
 
-@lru_cache(maxsize=64)
-def aws_endpoint(region: str | None, *, configurable: bool) -> tuple[str, str]:
-    """The URL and the region, with regard to partitions, FIPS and, if `configurable`, ~/.aws/config."""
-    config = Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=not configurable)  # type: ignore[call-arg]
-    with _explained(Access()), _lock:
-        meta = _session().create_client("s3", region, config=config).meta
-    return meta.endpoint_url, "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
+def _is_renewable(access: Access) -> bool:
+    return not access.anonymous and bool(access.role_arn or not access.access_key)
 
 
 @cache
@@ -82,6 +88,8 @@ def _assume_role(access: Access) -> dict[str, str]:
     # Other stores, such as MinIO, answer STS on their S3 endpoint.
     on_aws = re.search(r"\.amazonaws\.com(\.cn)?$", urlsplit(access.endpoint or "").hostname or "")
     endpoint = None if on_aws else access.endpoint
+    if endpoint and not guard.may_be_link_local(endpoint, access):
+        pools.refuse_link_local(urlsplit(endpoint).hostname or "")
     request = {"RoleArn": access.role_arn, "RoleSessionName": "triton-operator"}
     if access.external_id:
         request["ExternalId"] = access.external_id
@@ -116,6 +124,8 @@ def _explained(access: Access) -> Iterator[None]:
     )
     try:
         yield
+    except StallingError:
+        raise
     except exceptions.NoCredentialsError:
         raise StallingError(
             Reason.ACCESS_DENIED,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_operator.api.secret import Secret
-from triton_operator.errors import Reason, StallingError
+from triton_operator.sources.logins import clean, unusable
 
 _KSERVE = "serving.kserve.io/s3-"
 # For each setting, the first name with a value wins.
@@ -57,12 +57,12 @@ def read_secret(secret: Secret, key: str | None = None) -> Settings:
     origin = f"Secret {secret.name}" if key is None else f"Entry {key} of Secret {secret.name}"
     annotations = {name: value for name, value in secret.annotations.items() if name.startswith(_KSERVE)}
     values = {**(secret.data if key is None else _entry(secret, key)), **annotations}
-    if any(_clean(values.get(name, "")) for names in _NAMES.values() for name in names):
+    if any(clean(values.get(name, "")) for names in _NAMES.values() for name in names):
         return parse_settings(values, origin)
-    entries = [name for name, value in secret.data.items() if _clean(value).startswith("{")]
+    entries = [name for name, value in secret.data.items() if clean(value).startswith("{")]
     if key is None and (len(entries) == 1 or "default" in entries):
         return read_secret(secret, "default" if "default" in entries else entries[0])
-    raise _unusable(
+    raise unusable(
         f"{origin} has no S3 settings among its keys ({', '.join(sorted(values)) or 'none'}). Set "
         "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pick a JSON entry with source.secretRef.key."
     )
@@ -73,19 +73,19 @@ def read_mounted(folder: Path) -> Settings:
         files = [path for path in folder.iterdir() if path.is_file()]
         data = {path.name: path.read_text("utf-8-sig", errors="replace") for path in files}
     except OSError as error:
-        raise _unusable(f"Cannot read {folder}: {error.strerror}. Check --s3-secret-dir.") from None
+        raise unusable(f"Cannot read {folder}: {error.strerror}. Check --s3-secret-dir.") from None
     # An optional Secret that does not exist is mounted as an empty folder.
     return read_secret(Secret(str(folder), data)) if any(data.values()) else Settings()
 
 
 def parse_settings(values: Mapping[str, str], origin: str) -> Settings:
     def text(setting: str) -> str | None:
-        return next(filter(None, (_clean(values.get(name, "")) for name in _NAMES[setting])), None)
+        return next(filter(None, (clean(values.get(name, "")) for name in _NAMES[setting])), None)
 
     def credential(setting: str) -> str | None:
         value = text(setting)
         if value and not (value.isascii() and value.isprintable()):
-            raise _unusable(
+            raise unusable(
                 f"{origin}: the {setting.replace('_', ' ')} has a line break or a character that is not "
                 "ASCII. Check that it was base64-encoded exactly once."
             )
@@ -94,13 +94,13 @@ def parse_settings(values: Mapping[str, str], origin: str) -> Settings:
     def switch(setting: str) -> bool | None:
         value = text(setting)
         if value and value.lower() not in _SWITCHES:
-            name = next(name for name in _NAMES[setting] if _clean(values.get(name, "")))
-            raise _unusable(f"{origin}: {name} is not a switch. Set it to true, false, 1 or 0.")
+            name = next(name for name in _NAMES[setting] if clean(values.get(name, "")))
+            raise unusable(f"{origin}: {name} is not a switch. Set it to true, false, 1 or 0.")
         return _SWITCHES[value.lower()] if value else None
 
     if bool(text("access_key")) != bool(text("secret_key")):
         missing = "AWS_SECRET_ACCESS_KEY" if text("access_key") else "AWS_ACCESS_KEY_ID"
-        raise _unusable(f"{origin} has only half of a key pair. Add {missing}.")
+        raise unusable(f"{origin} has only half of a key pair. Add {missing}.")
     return Settings(
         access_key=credential("access_key"),
         secret_key=credential("secret_key"),
@@ -119,16 +119,16 @@ def parse_settings(values: Mapping[str, str], origin: str) -> Settings:
 
 def _entry(secret: Secret, key: str) -> dict[str, str]:
     if key not in secret.data:
-        raise _unusable(
+        raise unusable(
             f"Secret {secret.name} has no key {key}. Set source.secretRef.key to one of: "
             f"{', '.join(sorted(secret.data))}."
         )
     try:
-        entry = json.loads(_clean(secret.data[key]))
+        entry = json.loads(clean(secret.data[key]))
     except (ValueError, RecursionError):
         entry = None
     if not isinstance(entry, dict) or entry.get("type", "s3") != "s3":
-        raise _unusable(
+        raise unusable(
             f'Key {key} of Secret {secret.name} is not a JSON object with "type": "s3". '
             "Fix it, or remove source.secretRef.key if the Secret has plain keys."
         )
@@ -141,15 +141,4 @@ def _pem(text: str, origin: str) -> str:
     try:  # ModelMesh users often encode the certificate, to fit it into JSON.
         return base64.b64decode(text).decode("ascii")
     except ValueError:
-        raise _unusable(
-            f"{origin}: the CA certificate is not PEM. Store the text of the .crt file."
-        ) from None
-
-
-def _clean(value: str) -> str:
-    """`echo | base64` and --from-file leave a newline, and Notepad a byte order mark."""
-    return value.removeprefix("\ufeff").strip()
-
-
-def _unusable(message: str) -> StallingError:
-    return StallingError(Reason.SECRET_NOT_FOUND, message)
+        raise unusable(f"{origin}: the CA certificate is not PEM. Store the text of the .crt file.") from None

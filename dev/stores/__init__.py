@@ -1,0 +1,1 @@
+"""Stores other than MinIO, on loopback: real ones where they can run here, and fakes where not."""

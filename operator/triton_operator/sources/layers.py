@@ -1,0 +1,82 @@
+"""Puts together the layers of an OCI artifact or image, as if they were one archive."""
+
+import io
+import posixpath
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from triton_operator.api.spec import Source
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import invalid_artifact
+from triton_operator.limits import Limits
+from triton_operator.repository.tree import SourceTree
+from triton_operator.sources import archives, paths
+from triton_operator.sources.members import Member, plan
+from triton_operator.sources.store import RemoteFile
+
+_MODELS = "models/"
+_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
+
+
+def unpack_layers(
+    blobs: Path, files: Sequence[RemoteFile], root: Path, source: Source, limits: Limits, cancel: Cancellation
+) -> SourceTree:
+    openers: list[Callable[[], IO[bytes]]] = []
+    members: list[Member] = []
+    with ExitStack() as stack:
+        try:
+            for file in files:
+                assert file.layer
+                if file.layer.kind == "file":
+                    members.append(Member(len(openers), file.layer.title, "file", file.size))
+                    openers.append(partial(io.FileIO, blobs / file.path))
+                    continue
+                tar, listed = archives.open_tar(
+                    stack.enter_context((blobs / file.path).open("rb")), stack, limits, cancel
+                )
+                layer, size = [], 0
+                for member in listed:
+                    size += member.size
+                    paths.require_within(
+                        limits, source.shown, files=len(openers) - paths.MAX_SKIPPED, size=size
+                    )
+                    layer.append(replace(member, index=len(openers)))
+                    openers.append(partial(archives.tar_opener(tar), member))
+                members = _overlay(members, layer) if file.layer.kind == "image" else members + layer
+            if not members:
+                raise invalid_artifact(
+                    f"The image {source.shown} has nothing in /models. Copy the model there."
+                )
+            return archives.extract(
+                plan(members, source, limits), lambda each: openers[each.index](), root, cancel
+            )
+        except archives.DAMAGE as error:
+            raise invalid_artifact(
+                f"A layer of {source.shown} cannot be unpacked: {str(error)[:300] or 'it is damaged'}. "
+                "Push it again, as tar or tar.gz."
+            ) from None
+
+
+def _overlay(below: list[Member], layer: list[Member]) -> list[Member]:
+    """Lays one layer's /models over the earlier ones. A whiteout deletes from those."""
+    added, deleted = [], []
+    for member in layer:
+        path = paths.tidy(member.name)
+        folder, name = posixpath.split(path)
+        if name.startswith(_WHITEOUT):
+            deleted.append(
+                posixpath.join(folder, "" if name == _OPAQUE else f"{name.removeprefix(_WHITEOUT)}/")
+            )
+        elif path.startswith(_MODELS):
+            added.append(replace(member, name=path.removeprefix(_MODELS), target=_target(member, folder)))
+    return [each for each in below if not f"{_MODELS}{each.name}/".startswith(tuple(deleted))] + added
+
+
+def _target(link: Member, folder: str) -> str:
+    if link.kind == "hardlink":
+        return paths.tidy(link.target).removeprefix(_MODELS)
+    return posixpath.relpath(link.target, f"/{folder}") if link.target.startswith("/") else link.target

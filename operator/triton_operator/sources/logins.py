@@ -1,0 +1,92 @@
+"""Settles the endpoint and the credentials of a store other than S3. Without any, it is read anonymously."""
+
+import base64
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from triton_operator.api.secret import Secret
+from triton_operator.api.spec import Source
+from triton_operator.errors import Reason, StallingError
+from triton_operator.sources import guard
+from triton_operator.sources.access import Access, AccessPolicy
+
+Login = dict[str, str]
+
+
+def resolve(
+    source: Source,
+    secret: Secret | None,
+    policy: AccessPolicy,
+    *,
+    read: Callable[[Mapping[str, str]], Login],
+    expected: str,
+    home: str,
+    ours: Login | None = None,
+    has_own_identity: bool = False,
+) -> Access:
+    """`read` picks the credentials, and any "endpoint", out of a Secret, which should have the `expected` keys.
+
+    `home` is the store's usual endpoint. Only there, and only under the operator's own trust, may a source without
+    credentials borrow the operator's: `ours`, or if the store `has_own_identity`, what its library finds.
+    """
+    data = {name: clean(value) for name, value in (secret.data if secret else {}).items()}
+    theirs, ca = read(data), data.get("ca.crt")
+    anonymous = data.get("anonymous", "").lower() in ("true", "1", "yes")
+    if secret and not (theirs or ca or anonymous):
+        raise unusable(
+            f"Secret {secret.name} has nothing for {source.shown} among its keys "
+            f"({', '.join(sorted(data)) or 'none'}). Set {expected}."
+        )
+    named, home = theirs.pop("endpoint", None), guard.normalise(home)
+    endpoint = guard.normalise((source.endpoint or "").strip() or named or home)
+    guard.require_allowed_source(source, endpoint, policy, home)
+    lendable = policy.shared_identity and (policy.trust_endpoints or (endpoint == home and not ca))
+    borrows = lendable and not (theirs or anonymous)
+    login = {} if anonymous else (ours or {}) if borrows else theirs
+    return Access(
+        endpoint,
+        anonymous=not (login or (borrows and has_own_identity and endpoint == home)),
+        ca=ca or (read_ca(policy.ca_file) if policy.ca_file else None),
+        identity=f"Secret {secret.name}" if secret and theirs else Access.identity,
+        login=tuple(login.items()),
+        allowed_endpoints=policy.allowed_endpoints,
+    )
+
+
+def picker(**names: tuple[str, ...]) -> Callable[[Mapping[str, str]], Login]:
+    """Makes a reader that takes each setting from the first of its keys that has a value."""
+
+    def read(values: Mapping[str, str]) -> Login:
+        found = {setting: next(filter(None, map(values.get, keys)), "") for setting, keys in names.items()}
+        for setting, value in found.items():
+            if not clean(value).isprintable():
+                raise unusable(
+                    f"The {setting} has a line break. Check that it was base64-encoded exactly once."
+                )
+        return {setting: clean(value) for setting, value in found.items() if value}
+
+    return read
+
+
+def basic(login: Mapping[str, str]) -> str:
+    """Gives the Authorization header for a user name and a password."""
+    pair = f"{login.get('username', '')}:{login.get('password', '')}"
+    return f"Basic {base64.b64encode(pair.encode()).decode()}"
+
+
+def read_ca(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise unusable(
+            f"Cannot read the CA file {path}: {error.strerror}. Check --s3-ca-file and AWS_CA_BUNDLE."
+        ) from None
+
+
+def clean(value: str) -> str:
+    """`echo | base64` and --from-file leave a newline, and Notepad a byte order mark."""
+    return value.removeprefix("\ufeff").strip()
+
+
+def unusable(message: str) -> StallingError:
+    return StallingError(Reason.SECRET_NOT_FOUND, message)

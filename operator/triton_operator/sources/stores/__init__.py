@@ -1,0 +1,1 @@
+"""One module for each kind of store. The registry in ../store.py names them."""

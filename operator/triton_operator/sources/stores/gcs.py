@@ -1,0 +1,119 @@
+"""gs://: Google Cloud Storage's JSON API, with the credentials of google-auth."""
+
+import base64
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import google.auth
+from google.auth import exceptions
+from google.auth.transport.requests import Request
+from google.oauth2 import service_account
+
+from triton_operator.api.secret import Secret
+from triton_operator.api.spec import Source
+from triton_operator.sources import guard, logins, paths
+from triton_operator.sources.access import Access, AccessPolicy
+from triton_operator.sources.buckets import BucketStore
+from triton_operator.sources.client import Interrupted, Reply
+from triton_operator.sources.sessions import Session
+from triton_operator.sources.store import RemoteFile
+
+_SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
+_FIELDS = "name,size,generation,crc32c"
+
+
+class GcsStore(BucketStore):
+    permission = "storage.objects.get, and storage.objects.list for a prefix"
+
+    @classmethod
+    def resolve_access(cls, source: Source, secret: Secret | None, policy: AccessPolicy) -> Access:
+        return logins.resolve(
+            source,
+            secret,
+            policy,
+            read=partial(_read_account, source.secret_ref.key if source.secret_ref else None),
+            expected="one to the JSON key of a service account",
+            home="https://storage.googleapis.com",
+            has_own_identity=True,
+        )
+
+    def describe(self, key: str) -> RemoteFile:
+        version = {"generation": self.source.version_id} if self.source.version_id else {}
+        described = self._get(f"/{quote(key, safe='')}", {"fields": _FIELDS} | version, {}).json()
+        return self._file(key.rpartition("/")[2], described)
+
+    def page(self, prefix: str, token: str | None) -> tuple[list[RemoteFile], str | None]:
+        query = {"prefix": prefix, "fields": f"kind,nextPageToken,items({_FIELDS})"}
+        page = self._get("", query | ({"pageToken": token} if token else {}), {}).json()
+        if page["kind"] != "storage#objects":
+            raise ValueError
+        files = [
+            self._file(paths.tidy(each["name"].removeprefix(prefix)), each) for each in page.get("items", ())
+        ]
+        return files, page.get("nextPageToken")
+
+    def open(self, file: RemoteFile, span: Mapping[str, str]) -> Reply:
+        # Without this, an object that is stored compressed is sent whole and inflated, and fits no checksum.
+        as_stored = {"Accept-Encoding": "gzip"}
+        query = {"alt": "media", "generation": file.etag}
+        return self._get(f"/{quote(file.key, safe='')}", query, as_stored | dict(span))
+
+    def is_same(self, file: RemoteFile, headers: Mapping[str, str]) -> bool:
+        return headers.get("x-goog-generation", file.etag) == file.etag
+
+    def _file(self, path: str, described: Mapping[str, Any]) -> RemoteFile:
+        key, crc = described["name"], described.get("crc32c")
+        checksum = crc and f"crc32c:{base64.b64decode(crc).hex()}"
+        size, generation = paths.size_of(int(described["size"])), str(int(described["generation"]))
+        return RemoteFile(path, key, size, generation, checksum, self.place_of(key))
+
+    def _get(self, path: str, query: dict[str, str], headers: dict[str, str]) -> Reply:
+        url = f"{self.access.endpoint}/storage/v1/b/{self.source.bucket}/o{path}?{urlencode(query, quote_via=quote)}"
+        return self.client.request("GET", url, self._authorization() | headers).require_success()
+
+    def _authorization(self) -> dict[str, str]:
+        account = dict(self.access.login).get("account")
+        credentials = None if self.access.anonymous else _credentials(account)
+        if credentials is None:
+            return {}
+        try:
+            if not credentials.valid:
+                # A key names the server that is asked for a token, so a tenant's goes through the guard.
+                credentials.refresh(Request(Session(self.client) if account else None))
+        except exceptions.TransportError:
+            raise Interrupted("Google's token service does not answer") from None
+        except (exceptions.GoogleAuthError, ValueError, LookupError, TypeError):
+            raise guard.denied(
+                f"Google refused the credentials of {self.access.identity}. Check that the service account and "
+                "its key still exist, and that this machine's clock is right."
+            ) from None
+        return {"Authorization": f"Bearer {credentials.token}"}
+
+
+def _read_account(chosen: str | None, data: Mapping[str, str]) -> logins.Login:
+    accounts = [text for name, text in data.items() if '"private_key"' in text and chosen in (None, name)]
+    if len(accounts) > 1:
+        raise logins.unusable("The Secret has several service accounts. Pick one with source.secretRef.key.")
+    return {"account": accounts[0]} if accounts else {}
+
+
+@lru_cache(maxsize=64)
+def _credentials(account: str | None) -> Any:
+    """Gives None if the operator has no identity. Of a tenant, only a key is taken: other kinds can run programs."""
+    if account is None:
+        with suppress(exceptions.DefaultCredentialsError):
+            return google.auth.default(_SCOPES)[0]
+        return None
+    try:
+        return service_account.Credentials.from_service_account_info(json.loads(account), scopes=_SCOPES)
+    except (ValueError, TypeError, AttributeError):
+        raise logins.unusable(
+            "The service account's key is damaged. Store the JSON file as it was downloaded."
+        ) from None
+
+
+STORE = GcsStore

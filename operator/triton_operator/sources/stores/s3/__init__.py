@@ -1,0 +1,1 @@
+"""s3://: Amazon S3, and every store that speaks its API."""

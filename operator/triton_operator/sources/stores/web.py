@@ -1,0 +1,132 @@
+"""https:// and http://: one file or archive on any web server."""
+
+import base64
+import hashlib
+import posixpath
+import re
+from collections.abc import Mapping
+from email.message import Message
+from urllib.parse import unquote, urlsplit
+
+from triton_operator.api.secret import Secret
+from triton_operator.api.spec import Source
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import ModelError
+from triton_operator.limits import MIB, Limits
+from triton_operator.repository.digest import hash_value
+from triton_operator.sources import guard, logins, paths
+from triton_operator.sources.access import Access, AccessPolicy
+from triton_operator.sources.client import Refusal, Reply
+from triton_operator.sources.remote import count_download
+from triton_operator.sources.store import Found, RemoteFile, Store
+
+_SAMPLE = 512
+_HTML = re.compile(
+    rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype html|html|head|body)", re.I | re.S
+)
+# The headers in which servers state a digest of the whole file, whichever range is asked for.
+_DIGESTS = (
+    ("repr-digest", r"sha-256=:([\w+/]{43}=):", "sha256", base64.b64decode),
+    ("digest", r"(?i)sha-256=([\w+/]{43}=)", "sha256", base64.b64decode),
+    ("x-checksum-sha256", r"^([0-9a-fA-F]{64})$", "sha256", bytes.fromhex),
+    ("x-goog-hash", r"crc32c=([\w+/]{6}==)", "crc32c", base64.b64decode),
+    ("x-ms-blob-content-md5", r"^([\w+/]{22}==)$", "md5", base64.b64decode),
+)
+
+
+class WebStore(Store):
+    @classmethod
+    def resolve_access(cls, source: Source, secret: Secret | None, policy: AccessPolicy) -> Access:
+        read = logins.picker(username=("username",), password=("password",), token=("token",))
+        expected = "username and password, token or ca.crt"
+        return logins.resolve(
+            source, secret, policy, read=read, expected=expected, home=guard.origin_of(source.uri)
+        )
+
+    def resolve(self, limits: Limits, cancel: Cancellation) -> Found:
+        file = self.client.look("a file", lambda: self._look(limits, cancel))
+        return Found([file], single=True, revision=file.etag, immutable=not file.place)
+
+    def open(self, file: RemoteFile, span: Mapping[str, str]) -> Reply:
+        return self.client.get(self.source.uri, self._authorization() | dict(span)).require_success()
+
+    def is_same(self, file: RemoteFile, headers: Mapping[str, str]) -> bool:
+        return not file.place or _validator(headers) in ("", file.etag)
+
+    def name(self, file: RemoteFile) -> str:
+        return self.source.shown
+
+    def explain(self, refusal: Refusal, name: str) -> ModelError:
+        error = super().explain(refusal, name)
+        if "?" in self.source.uri and refusal.status in (400, 401, 403):
+            error.message += " If the URL is signed, it may have expired."
+        return error
+
+    def _look(self, limits: Limits, cancel: Cancellation) -> RemoteFile:
+        """Asks for the first bytes. A HEAD would not show them, and is refused for a URL that was signed for GET."""
+        with self._get({"Range": f"bytes=0-{_SAMPLE - 1}"}) as reply:
+            headers, ranged, start = reply.headers, reply.status == 206, reply.read(_SAMPLE)
+        if _HTML.match(start):
+            raise guard.denied(
+                f"{self.source.shown} gave an HTML page, such as a login or a preview, in place of a file. "
+                "Use the link that downloads it, and set source.secretRef if that needs credentials."
+            )
+        length = (
+            headers.get("content-range", "").rpartition("/")[2]
+            if ranged
+            else headers.get("content-length", "")
+        )
+        name, validator, checksum = self._file_name(headers), _validator(headers), _stated_digest(headers)
+        if length.isdecimal() and validator:
+            place = hash_value(self.source.uri)[:16]
+            return RemoteFile(name, name, int(length), validator, checksum, place, ranged)
+        if length.isdecimal() and self.source.sha256:
+            return RemoteFile(name, name, int(length), f"sha256:{self.source.sha256.lower()}", ranged=ranged)
+        size, digest = self._read_through(limits, cancel)
+        return RemoteFile(name, name, size, digest, checksum or digest, ranged=ranged)
+
+    def _read_through(self, limits: Limits, cancel: Cancellation) -> tuple[int, str]:
+        """Finds the size and the digest of a file whose server gives no way to tell that it has changed."""
+        size, digest = 0, hashlib.sha256()
+        with self._get({}) as reply:
+            while block := reply.read(MIB):
+                cancel.check()
+                count_download(len(block))
+                digest.update(block)
+                size += len(block)
+                paths.require_within(limits, self.source.shown, files=1, size=size)
+        return size, f"sha256:{digest.hexdigest()}"
+
+    def _get(self, headers: dict[str, str]) -> Reply:
+        reply = self.client.request("GET", self.source.uri, self._authorization() | headers)
+        if reply.status == 416 and headers:  # an empty file has no first bytes
+            reply.close()
+            return self._get({})
+        return reply.require_success()
+
+    def _authorization(self) -> dict[str, str]:
+        login = dict(self.access.login)
+        if "token" in login:
+            return {"Authorization": f"Bearer {login['token']}"}
+        return {"Authorization": logins.basic(login)} if login else {}
+
+    def _file_name(self, headers: Mapping[str, str]) -> str:
+        disposition = Message()
+        disposition["content-disposition"] = headers.get("content-disposition", "")
+        names = (disposition.get_filename() or "", unquote(urlsplit(self.source.uri).path))
+        return next((name for name in map(posixpath.basename, names) if name.strip(".")), "model")
+
+
+def _validator(headers: Mapping[str, str]) -> str:
+    etag = headers.get("etag", "").removeprefix("W/").strip('"')
+    return (etag or headers.get("last-modified", ""))[:200]
+
+
+def _stated_digest(headers: Mapping[str, str]) -> str | None:
+    for header, pattern, algorithm, decode in _DIGESTS:
+        if match := re.search(pattern, headers.get(header, "")):
+            return f"{algorithm}:{decode(match[1]).hex()}"
+    return None
+
+
+STORE = WebStore

@@ -1,0 +1,118 @@
+"""What holds for every store."""
+
+import json
+import logging
+import re
+import subprocess
+
+import pytest
+
+from dev.process import wait_until
+from dev.proxy import Fault
+from dev.running import COMMAND
+from dev.samples import ask, model_manifest, python_scaler
+from tests.support.models import UNTRIED, message, reason
+from tests.support.sources import noise, refused
+from tests.support.stores import *  # noqa: F403
+from tests.support.stores import KINDS
+from triton_operator.errors import Reason
+from triton_operator.limits import MIB
+from triton_operator.sources.access import AccessPolicy
+from triton_operator.sources.fetch import downloaded_bytes
+
+SMALL = {"weights.bin": noise(200_000)}
+
+
+@pytest.fixture(params=KINDS)
+def shelf(request, shelves):
+    return shelves(request.param)
+
+
+def apply(pipeline, shelf, secret=None):
+    pipeline.credentials = secret or shelf.secret
+    return pipeline.apply("m", shelf.uri, source=shelf.source(), **UNTRIED)
+
+
+def test_a_uri_leads_to_an_answered_request_and_a_change_is_picked_up(pipeline, shelf, start_triton):
+    triton = start_triton(pipeline.repository)
+    pipeline.serve_with(triton)
+    shelf.put(python_scaler(2) | SMALL)
+    first = apply(pipeline, shelf)
+    assert (reason(first), ask(triton, "m")) == ("Succeeded", 2)
+
+    before = downloaded_bytes()
+    assert (pipeline.again("m"), downloaded_bytes()) == (first, before)
+
+    shelf.put(python_scaler(3) | SMALL)
+    second = pipeline.again("m")
+    assert (second.version, ask(triton, "m")) == (2, 3)
+    assert second.source_revision not in (None, first.source_revision)
+
+
+def test_a_pull_resumes_after_a_kill(pipeline, shelf, tmp_path):
+    weights = noise(12 * MIB)
+    shelf.put(python_scaler(2) | {"weights.bin": weights})
+    shelf.proxy.inject(Fault(stall_after=3 * MIB))
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": shelf.secret}
+    manifests = (model_manifest("m", shelf.uri, source=shelf.source(), **UNTRIED), secret)
+    (tmp_path / "m.yaml").write_text("\n---\n".join(map(json.dumps, manifests)))
+    journal = pipeline.root / ".triton-operator/staging/m/download/journal"
+    with subprocess.Popen([COMMAND, "sync", "-f", tmp_path / "m.yaml", "--volume", pipeline.root]) as sync:
+        try:
+            wait_until(lambda: journal.exists() and journal.read_text().count(f", {3 * MIB}, ") == 2)
+        finally:
+            sync.kill()
+    shelf.proxy.clear()
+
+    before = downloaded_bytes()
+    assert reason(apply(pipeline, shelf)) == "Succeeded"
+    assert (pipeline.repository / "m/1/weights.bin").read_bytes() == weights
+    assert 6 * MIB <= downloaded_bytes() - before < 7 * MIB
+
+
+def test_wrong_credentials_and_corrupted_bytes_are_refused_with_the_cause(pipeline, shelf, caplog):
+    caplog.set_level(logging.DEBUG)
+    shelf.put(python_scaler(2) | SMALL)
+    caplog.clear()
+    denied = apply(pipeline, shelf, shelf.wrong_secret)
+    assert (reason(denied), "Secret s3" in message(denied)) == ("AccessDenied", True)
+
+    shelf.proxy.inject(Fault(corrupt_at=100_000))
+    corrupted = apply(pipeline, shelf)
+    assert (reason(corrupted), "does not match" in message(corrupted)) == ("ChecksumMismatch", True)
+    assert not (pipeline.repository / "m").exists()
+
+    shelf.proxy.clear()
+    told = json.dumps([each.to_json() for each in (denied, corrupted, apply(pipeline, shelf))]) + caplog.text
+    assert "Succeeded" in told
+    private = [
+        value.strip() for name, value in shelf.secret.items() if not re.search("ENDPOINT|REGION", name)
+    ]
+    assert [value for value in (*private, "sig=", "Signature=", "Bearer ") if value in told] == []
+
+
+def test_globs_restrictions_and_a_missing_source_mean_the_same(shelf):
+    files = {"1/a b+%41#é.bin": b"a", "1/empty": b"", "notes.txt": b"n"}
+    shelf.put(files)
+    assert shelf.pull() == files
+    assert shelf.pull(exclude=["*.txt", "1/empty"]) == {"1/a b+%41#é.bin": b"a"}
+
+    shelf.proxy.requests.clear()
+    with refused(Reason.ACCESS_DENIED, "--allowed-endpoint"):
+        shelf.pull(policy=AccessPolicy(allowed_endpoints=("other.test",)))
+    with refused(Reason.ACCESS_DENIED, "--allowed-bucket"):
+        shelf.pull(policy=AccessPolicy(allowed_buckets=("other",)))
+    assert not shelf.proxy.requests
+
+    absent = shelf.uri.replace("m.tar", "absent") if "m.tar" in shelf.uri else f"{shelf.uri}absent"
+    with refused(Reason.SOURCE_NOT_FOUND):
+        shelf.pull(uri=absent.replace("nameabsent", "name/absent"))
+
+
+@pytest.mark.parametrize("kind", ["s3", "hf", "oci artifact", "gs", "az"])
+def test_a_server_that_is_not_the_store_is_never_an_empty_source_or_a_crash(shelves, kind):
+    shelf = shelves(kind)
+    for fault in (Fault(200, b"<html>Console</html>"), Fault(200, b"[1]"), Fault(200), Fault(503)):
+        shelf.proxy.inject(fault)
+        with refused(Reason.SOURCE_UNREACHABLE):
+            shelf.listing()
