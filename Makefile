@@ -1,5 +1,5 @@
 PYTHON ?= python3
-IMAGE ?= triton-model-operator:0.1.0
+IMAGE ?= triton-model-operator:0.2.0
 BUILDER ?= docker
 
 unexport PYTHONDONTWRITEBYTECODE # the tests start Python hundreds of times

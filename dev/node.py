@@ -21,7 +21,7 @@ from dev.process import Process
 from dev.running import COMMAND
 
 NAME = "stand-in"
-IMAGE = "triton-model-operator:0.1.0"
+IMAGE = "triton-model-operator:0.2.0"
 
 
 class Node:

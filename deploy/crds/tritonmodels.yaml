@@ -57,7 +57,8 @@ spec:
                 properties:
                   uri:
                     description: 'One file, an archive or a folder: s3://BUCKET/KEY, hf://ORG/NAME[@REVISION][/PATH],
-                      https://HOST/PATH, oci://REGISTRY/NAME:TAG, gs://BUCKET/KEY or az://ACCOUNT/CONTAINER/KEY.'
+                      https://HOST/PATH, oci://REGISTRY/NAME:TAG, gs://BUCKET/KEY or az://ACCOUNT/CONTAINER/KEY.
+                      Never percent-decoded, except as the URL of a web server.'
                     maxLength: 8192
                     pattern: ^(s3://[A-Za-z0-9._-]+(/[\s\S]*)?|hf://[A-Za-z0-9._-]+/[A-Za-z0-9._-]+([@:][^/]+)?(/[\s\S]*)?|https?://[^/?#@\s]+([/?#][^\r\n]*)?|oci://[A-Za-z0-9._-]+(:[0-9]+)?/[a-z0-9._/-]+(:[A-Za-z0-9._-]+)?(@sha256:[0-9a-f]{64})?|gs://[A-Za-z0-9._-]+(/[\s\S]*)?|a[zs]://[a-z0-9]+/[a-z0-9$-]+(/[\s\S]*)?)$
                     type: string

@@ -24,7 +24,7 @@ _VERDICT = "verdict"
 
 def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, *, keep: bool) -> str:
     """Stops at the first failure, since each scenario builds on the last. Gives the verdict."""
-    answered, not_run = 0, 0
+    requests, not_run = Counter[str](), 0
     with Site(cluster, folder, shared_class) as site:
         for scenario in SCENARIOS:
             name, started, site.requests = scenario.__name__.replace("_", " "), time.monotonic(), Counter()
@@ -39,11 +39,14 @@ def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, *, k
                 if keep:
                     input(f"Kept until Enter. The kubeconfig is {cluster.kubeconfig}.")
                 return f"FAILED: {name}"
-            answered += site.requests["answered"]
+            requests += site.requests
             tally = "".join(f", {count} {kind}" for kind, count in site.requests.items())
             print(f"ok       {name} ({time.monotonic() - started:.0f} s{tally})", flush=True)
     skipped = f", {not_run} not run" if not_run else ""
-    return f"PASSED: {len(SCENARIOS) - not_run} scenarios{skipped}, {answered} requests answered"
+    return (
+        f"PASSED: {len(SCENARIOS) - not_run} scenarios{skipped}, {requests['answered']} requests answered, "
+        f"{requests['failed']} failed while no replica was up"
+    )
 
 
 def on_own_nodes(folder: Path) -> str:

@@ -146,20 +146,25 @@ def run_out_of_memory(site: Site) -> None:
             site.kubectl("delete", "tm/hungry")
         site.change({"resources.limits.memory": "7Gi", "triton.resources.limits.memory": "2Gi"})
         site.settle()
-    # Requests to the replica fail between its death and the kubelet's noticing.
-    with site.traffic(replica_stays_up=False):
-        site.apply("hungry", _python(site, "hungry", 1, _FILLS_MEMORY))
-        _await_advice(site, "hungry", "triton.resources.limits.memory")
-        site.apply("hungry", _python(site, "first", 2), config=_FILLS_THE_SERVER)
-        _await_advice(site, "hungry", "Raise its limit of 2Gi: in the chart, triton.resources.limits.memory")
-        site.kubectl("delete", "tm/hungry")
-        site.ready("scaler", 2)
+        # With cgroup v2 the server would die too, as it does in the next scenario.
+        if "cgroup.controllers" not in site.kubectl("exec", "client", "--", "ls", "/sys/fs/cgroup"):
+            site.apply("hungry", _python(site, "hungry", 1, _FILLS_MEMORY))
+            _await_advice(site, "hungry", "triton.resources.limits.memory")
+            site.kubectl("delete", "tm/hungry")
 
 
-def drain_the_node_of_a_lone_replica(site: Site) -> None:
+def kill_a_lone_replica_for_memory(site: Site) -> None:
     with site.traffic():
         site.scale(1)
         site.settle()
+    with site.traffic(replica_stays_up=False):
+        site.apply("hungry", _python(site, "first", 2), config=_FILLS_THE_SERVER)
+        _await_advice(site, "hungry", "Raise its limit of 2Gi: in the chart, triton.resources.limits.memory")
+        site.kubectl("delete", "tm/hungry")
+        site.ready("scaler", 1)
+
+
+def drain_the_node_of_a_lone_replica(site: Site) -> None:
     with site.traffic(replica_stays_up=False), _drained(site):
         site.ready("scaler", 1)
 
@@ -217,6 +222,7 @@ SCENARIOS = (
     replace_triton_pods_with_the_operator_down,
     prepare_in_a_job,
     run_out_of_memory,
+    kill_a_lone_replica_for_memory,
     drain_the_node_of_a_lone_replica,
     uninstall,
     upgrade_from_the_released_chart,

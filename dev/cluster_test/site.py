@@ -128,7 +128,7 @@ class Site:
         wrong = tally.keys() - failed.keys() - self.answers
         assert not wrong, f"wrong answers: {wrong}"
         assert not (failed and replica_stays_up), f"failed requests: {failed}"
-        assert " failed: " not in self._tallies()[-1], "requests still fail"
+        wait_until(lambda: " failed: " not in self._tallies()[-1], 10, "requests to stop failing")
 
     def await_answer(self, answer: str) -> None:
         """Waits for the client to get a model's new answer, after which the old one is wrong."""

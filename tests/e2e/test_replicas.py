@@ -57,7 +57,7 @@ def test_replicas_are_followed_as_they_join_restart_and_leave(site, start_triton
     list_endpoint(site, "second", second, ready=False)
     assert served_by(2, 2).servers.waiting == 1
     roll = site.volume / ".triton-operator/replicas.json"
-    assert list(json.loads(roll.read_text()).values()) == [first.url]
+    assert list(json.loads(roll.read_text())["serving"].values()) == [first.url]
     list_endpoint(site, "second", second)
     site.until("m", lambda status: not status.servers.waiting)
     assert [ask(first, "m"), ask(second, "m")] == [2, 2]

@@ -17,7 +17,7 @@ def complaint(cluster, manifest):
     ("uri", "spec", "words"),
     [
         (None, {}, "source is required"),
-        ("https://models/m.pt", {}, "spec.source.uri"),
+        ("ftp://models/m.pt", {}, "spec.source.uri"),
         (URI, {"interval": "10ms"}, "at least 1s"),
         (URI, {"interval": "5 minutes"}, "spec.interval"),
         (URI, {"version": 0}, "spec.version"),

@@ -58,6 +58,10 @@ def test_a_pod_that_takes_no_traffic_is_in_servers_and_neither_in_ready_nor_a_ju
     status = pipeline.publish("m", pipeline.upload("v2", python_scaler(2, on_load=picky)))
     assert re.match("Pod new takes no traffic.*no room here", status.servers.message, re.DOTALL)
     assert not status.holds("Stalled")
+    assert {each.pod.name: each.failing for each in pipeline.runtime.fleet.replicas} == {
+        "old": set(),
+        "new": {"m"},
+    }
 
     place(pipeline, old=(old, True), new=(new, True))
     assert reason(pipeline.again("m")) == "LoadFailed"

@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+import urllib3
 
 from dev.chart import CHART
 from dev.process import HOST, free_port
@@ -47,7 +48,7 @@ def servers(needs_triton, tmp_path_factory):
         ("behind", ["whole"], "a, b"),
         ("failed", [], None),
         ("failed", None, None),
-        ("failed", ["gone"], None),
+        ("behind", ["gone"], None),
         ("failed", ["failed", "whole"], "b"),
         ("failed", ["failed", "other"], None),
         ("other", ["failed", "other"], None),
@@ -60,7 +61,7 @@ def servers(needs_triton, tmp_path_factory):
         "not loaded yet",
         "the first pod",
         "no operator has run",
-        "a stale list",
+        "a stale list, and nothing failed",
         "let in together",
         "neither has all",
         "so both stay",
@@ -69,9 +70,7 @@ def servers(needs_triton, tmp_path_factory):
 )
 def test_a_pod_is_held_back_only_by_what_the_service_serves(servers, tmp_path, pod, in_service, lacks):
     if in_service is not None:
-        (tmp_path / "peers").write_text(
-            json.dumps({name: f"http://{HOST}:{servers[name]}" for name in in_service})
-        )
+        write_list(tmp_path, servers, in_service)
     assert probe(tmp_path / "peers", pod, servers[pod]) == (
         (1, f"Other pods serve what this one does not: {lacks}") if lacks else (0, "")
     )
@@ -82,8 +81,46 @@ def test_a_pod_that_does_not_listen_is_not_ready(servers, tmp_path):
     assert (code, why.partition(":")[0]) == (1, "Triton does not answer")
 
 
+def test_a_peer_that_falls_silent_keeps_an_incomplete_pod_out_for_a_minute(servers, tmp_path):
+    write_list(tmp_path, servers, ["gone"])
+    assert "does not answer" in probe(tmp_path / "peers", "failed", servers["failed"])[1]
+    (memory,) = tmp_path.glob("ready-*.json")
+    remembered = json.loads(memory.read_text())
+    memory.write_text(json.dumps(remembered | {"heard": remembered["heard"] - 60}))
+    assert probe(tmp_path / "peers", "failed", servers["failed"]) == (0, "")
+
+
+@pytest.mark.parametrize("in_service", [["whole"], ["whole", "twin"]])
+def test_a_model_whose_tests_a_pod_fails_counts_as_lacking_unless_all_fail_them(
+    servers, tmp_path, in_service
+):
+    write_list(tmp_path, servers, in_service, twin=["a"])
+    assert probe(tmp_path / "peers", "twin", servers["twin"])[1].endswith("does not: a")
+    write_list(tmp_path, servers, in_service, twin=["a"], whole=["a"])
+    assert probe(tmp_path / "peers", "twin", servers["twin"]) == (0, "")
+
+
+@pytest.mark.parametrize(("pod", "code"), [("twin", 0), ("failed", 1)])
+def test_a_fault_on_the_volume_leaves_each_pod_as_it_was(servers, tmp_path, tmp_path_factory, pod, code):
+    write_list(tmp_path, servers, ["whole"])
+    assert probe(tmp_path / "peers", pod, servers[pod])[0] == code
+    dangling = tmp_path_factory.getbasetemp() / f"{pod}0/models/dangling"
+    dangling.symlink_to("nowhere-at-all")
+    try:
+        index = f"http://{HOST}:{servers[pod]}/v2/repository/index"
+        assert urllib3.request("POST", index, headers={"key": "secret"}).status != 200
+        assert probe(tmp_path / "peers", pod, servers[pod])[0] == code
+    finally:
+        dangling.unlink()
+
+
+def write_list(folder, servers, in_service, **failing):
+    serving = {name: f"http://{HOST}:{servers[name]}" for name in in_service}
+    (folder / "peers").write_text(json.dumps({"serving": serving, "failing": failing}))
+
+
 def probe(peers, pod, port):
-    env = {"POD_NAME": pod, "POD_IP": HOST, "REPOSITORY_KEY": "secret"}
+    env = {"TMPDIR": peers.parent, "POD_NAME": pod, "POD_IP": HOST, "REPOSITORY_KEY": "secret"}
     command = [sys.executable, "-I", "-S", CHART / "files/ready.py", peers, str(port), "key"]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     return result.returncode, result.stderr.strip()

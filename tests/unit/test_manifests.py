@@ -156,7 +156,10 @@ MISTAKES = {
     "missing field": (MODEL.replace("uri:", "region:"), "7: spec.source.uri: is required"),
     "bare y": (MODEL + "  modelName: y", "9: spec.modelName: must be text; put it in quotes"),
     "accent": (MODEL.replace("name: sentiment", "name: café"), "4: metadata.name: must be lower-case ASCII"),
-    "scheme": (MODEL.replace("s3:", "https:"), "8: spec.source.uri: must be of the form s3://BUCKET/KEY"),
+    "scheme": (
+        MODEL.replace("s3:", "ftp:"),
+        "8: spec.source.uri: must be of one of the forms s3://BUCKET/KEY",
+    ),
     "no-break space": (
         MODEL.replace("kind: ", "kind:\u00a0"),
         "3: could not find expected ':' while scanning a simple key at line 2",

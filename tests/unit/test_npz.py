@@ -91,7 +91,7 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"file": "a.npz", "inputs": [tensor("x", (1,), data=[1])]}, {"file": "https://x/a.npz"}]
+    "fields", [{}, {"file": "a.npz", "inputs": [tensor("x", (1,), data=[1])]}, {"file": "ftp://x/a.npz"}]
 )
 def test_a_test_has_a_file_or_tensors(fields):
     with pytest.raises(ValidationError, match="file"):

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +9,7 @@ from triton_operator.reconcile.plan import Refuse, Repair, Resume, Update, UpToD
 from triton_operator.reconcile.retries import POLICIES, longest_delay
 from triton_operator.repository.record import Failure, Record, Rollout, spec_digest
 from triton_operator.repository.survey import Drift
+from triton_operator.sources.listing import Listing
 
 NOW = 1000.0
 PLAIN, EDITED = resource(), resource(retainVersions=3)
@@ -23,7 +23,7 @@ REFUSAL = Failure("key", Reason.TEST_FAILED, "a test failed")
 
 
 def listed(fingerprint, single_object=False):
-    return SourceView(listing=SimpleNamespace(fingerprint=fingerprint, single_object=single_object))
+    return SourceView(listing=Listing((), (), single_object, fingerprint))
 
 
 def published(**facts):

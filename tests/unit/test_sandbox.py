@@ -102,7 +102,7 @@ def test_a_model_has_a_scratch_folder_that_is_removed_afterwards(tmp_path):
     ("code", "limits", "message"),
     [
         ("os.abort()", {}, "crashed the process that ran it (Aborted)"),
-        ("os.kill(os.getpid(), 9)", {}, "resources.limits.memory"),
+        ("__import__('signal').raise_signal(9)", {}, "resources.limits.memory"),
         ("os._exit(3)", {}, "(exit code 3)"),
         ("time.sleep(60)", {"max_inspection_seconds": 0.3}, "--max-inspection-seconds"),
         ("bytearray(1 << 36)", {}, "--max-inspection-memory-bytes"),

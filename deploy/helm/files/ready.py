@@ -11,74 +11,119 @@ from __future__ import annotations
 import json
 import os
 import sys
+import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 from typing import Any
 
-_SECONDS = 3
+_CALL_SECONDS = 3
+_JUDGING_SECONDS = 10
+_SILENCE_SECONDS = 60
 
 
-def call(address: str, method: str, path: str, headers: dict[str, str]) -> Any:
-    with closing(HTTPConnection(address, timeout=_SECONDS)) as connection:
-        connection.request(method, f"/v2/{path}", headers=headers)
-        response = connection.getresponse()
-        body = response.read()
-    if response.status != 200:
-        raise HTTPException(f"{path} answered {response.status} {body.decode(errors='replace')}")
-    return json.loads(body or "null")
+class Refused(Exception):
+    """The server is there, and answered with an error."""
 
 
-def served(index: list[dict[str, Any]]) -> dict[str, int]:
-    """Gives each model's highest version that is ready. A name that starts with a dot is a trial's."""
-    ready = (row for row in index if row.get("state") == "READY" and not row["name"].startswith("."))
-    return dict(sorted((row["name"], int(row["version"])) for row in ready))
+class Probe:
+    def __init__(self, list_file: str, port: str, header: str = "") -> None:
+        ip = os.environ["POD_IP"]
+        self._address = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+        self._name, self._list_file = os.environ["POD_NAME"], Path(list_file)
+        self._headers = {header: os.environ["REPOSITORY_KEY"].strip()} if header else {}
+        # /tmp outlives a restart of the container, but the time at which its first process started does not.
+        started = Path("/proc/1/stat").read_text().rpartition(")")[2].split()[19]
+        self._memory = Path(tempfile.gettempdir(), f"ready-{started}.json")
+        self._last = _read(self._memory) or {"why": "Not judged yet", "heard": time.time()}
 
-
-def lacking(
-    index: list[dict[str, Any]], peers: dict[str, str], name: str, headers: dict[str, str]
-) -> set[str]:
-    """Lists the models for which this pod must stay out of the Service."""
-
-    def served_by(url: str) -> dict[str, int]:
+    def why_not_ready(self) -> str | None:
         try:
-            return served(call(url.partition("://")[2], "POST", "repository/index", headers))
-        except (OSError, HTTPException, ValueError):
-            return {}
+            self._call(self._address, "GET", "health/ready")
+        except (OSError, HTTPException, Refused) as error:
+            return f"Triton does not answer: {error}"
+        # Judging reads the volume, which all pods share. If that hangs or fails, the last verdict stands.
+        judge = threading.Thread(target=self._judge, daemon=True)
+        judge.start()
+        judge.join(_JUDGING_SECONDS)
+        with suppress(OSError):
+            self._memory.write_text(json.dumps(self._last))
+        return self._last["why"]
 
-    mine = served(index)
-    failed = {row["name"] for row in index if row.get("reason", "unloaded") != "unloaded"} - mine.keys()
-    if name in peers and not failed:
-        return set()
-    with ThreadPoolExecutor(32) as pool:
-        others = list(pool.map(served_by, [url for peer, url in peers.items() if peer != name]))
-    if name not in peers:
-        return {
-            model for theirs in others for model, version in theirs.items() if mine.get(model, 0) < version
-        }
-    # Pods that started together were let in together. One gives way only to a pod that has all that it has, so
-    # that one always stays, and only for a failure, since a rollout reaches one pod after another.
-    return {model for theirs in others if mine.keys() <= theirs.keys() for model in failed & theirs.keys()}
+    def _judge(self) -> None:
+        try:
+            index = self._call(self._address, "POST", "repository/index")
+            self._last.update(why=self._compare(index), judged=True)
+        except Refused:
+            if not self._last.get("judged"):  # it may never be possible
+                self._last["why"] = None
+        except (OSError, HTTPException):
+            pass
+
+    def _compare(self, index: list[dict[str, Any]]) -> str | None:
+        listed = _read(self._list_file)
+        peers, failing = listed.get("serving", {}), listed.get("failing", {})
+        mine = _served(index, failing.get(self._name, ()))
+        unloadable = {row["name"] for row in index if row.get("reason", "unloaded") != "unloaded"}
+        failed = {*unloadable, *failing.get(self._name, ())} - mine.keys()
+        if self._name in peers and not failed:
+            return None
+
+        def served_by(peer: str) -> dict[str, int] | None:
+            with suppress(OSError, HTTPException, Refused, ValueError):
+                theirs = self._call(peers[peer].partition("://")[2], "POST", "repository/index")
+                return _served(theirs, failing.get(peer, ()))
+            return None
+
+        with ThreadPoolExecutor(32) as pool:
+            answers = list(pool.map(served_by, peers.keys() - {self._name}))
+        others = [each for each in answers if each is not None]
+        if self._name in peers:
+            # Pods that started together were let in together. One gives way only to a pod that has all that it has,
+            # so that one always stays, and only for a failure, since a rollout reaches one pod after another.
+            lacking = {
+                model for theirs in others if mine.keys() <= theirs.keys() for model in failed & theirs.keys()
+            }
+        else:
+            lacking = {
+                model for theirs in others for model, number in theirs.items() if mine.get(model, 0) < number
+            }
+        if lacking or len(others) == len(answers):
+            self._last["heard"] = time.time()
+            return (
+                f"Other pods serve what this one does not: {', '.join(sorted(lacking))}" if lacking else None
+            )
+        # One slow answer must not let in a pod whose predecessor would then be stopped.
+        incomplete = failed or any(row["name"] not in mine and row["name"][0] != "." for row in index)
+        if incomplete and self._last["why"] and time.time() - self._last["heard"] < _SILENCE_SECONDS:
+            return "This pod lacks a model, and a pod that may serve it does not answer"
+        return None
+
+    def _call(self, address: str, method: str, path: str) -> Any:
+        with closing(HTTPConnection(address, timeout=_CALL_SECONDS)) as connection:
+            connection.request(method, f"/v2/{path}", headers=self._headers)
+            response = connection.getresponse()
+            body = response.read()
+        if response.status != 200:
+            raise Refused(f"{path} answered {response.status} {body.decode(errors='replace')}")
+        return json.loads(body or "null")
 
 
-def main(peers_file: str, port: str, header: str = "") -> str | None:
-    """Says why the pod is not ready. The kubelet puts that in the pod's Events."""
-    ip = os.environ["POD_IP"]
-    address = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
-    headers = {header: os.environ["REPOSITORY_KEY"].strip()} if header else {}
+def _served(index: list[dict[str, Any]], failing: list[str]) -> dict[str, int]:
+    """Gives each model's highest version that is ready. A name that starts with a dot is a trial's."""
+    ready = (row for row in index if row.get("state") == "READY" and row["name"] not in failing)
+    return dict(sorted((row["name"], int(row["version"])) for row in ready if row["name"][0] != "."))
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
-        with open(peers_file, encoding="utf-8") as file:
-            peers = json.load(file)
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError):
-        peers = {}
-    try:
-        call(address, "GET", "health/ready", {})
-        index = call(address, "POST", "repository/index", headers)
-    except (OSError, HTTPException) as error:
-        return f"Triton does not answer: {error}"
-    missing = lacking(index, peers, os.environ["POD_NAME"], headers)
-    return f"Other pods serve what this one does not: {', '.join(sorted(missing))}" if missing else None
+        return {}
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(Probe(*sys.argv[1:]).why_not_ready())  # the kubelet puts the reason in the pod's Events

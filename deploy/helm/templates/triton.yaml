@@ -16,6 +16,10 @@ spec:
   # The new pod is tied to the old one's node, and would wait forever for its GPU.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   {{- end }}
+  {{- if $waits }}
+  # A new pod that fails a model's tests leaves the Service again before an old one is stopped.
+  minReadySeconds: 30
+  {{- end }}
   # With 20 minutes to pull the image. Past this, ArgoCD and Helm report a failure.
   progressDeadlineSeconds: {{ add $triton.startupSeconds 1200 }}
   selector:

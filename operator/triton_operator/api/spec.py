@@ -67,7 +67,7 @@ class SecretRef(ApiModel):
 
 class Source(ApiModel):
     uri: str = Field(pattern=uris.PATTERN, max_length=uris.MAX_LENGTH)
-    """One file, an archive or a folder: s3://BUCKET/KEY, hf://ORG/NAME[@REVISION][/PATH], https://HOST/PATH, oci://REGISTRY/NAME:TAG, gs://BUCKET/KEY or az://ACCOUNT/CONTAINER/KEY."""  # noqa: E501
+    """One file, an archive or a folder: s3://BUCKET/KEY, hf://ORG/NAME[@REVISION][/PATH], https://HOST/PATH, oci://REGISTRY/NAME:TAG, gs://BUCKET/KEY or az://ACCOUNT/CONTAINER/KEY. Never percent-decoded, except as the URL of a web server."""  # noqa: E501
     secret_ref: SecretRef | None = None
     """A Secret in this namespace with the credentials. Without one, the operator's identity is used."""
     endpoint: str | None = Field(default=None, max_length=2048)

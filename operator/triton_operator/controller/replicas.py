@@ -88,10 +88,11 @@ class ReplicaMonitor:
         return pods
 
     def _write_roll(self) -> None:
-        """Lists the pods that take traffic on the volume, where the chart's readiness probe finds its peers."""
-        text = json.dumps(
-            {each.pod.name: each.url for each in self._fleet.replicas if each.pod and each.takes_traffic}
-        )
+        """Lists on the volume, for the chart's readiness probe, the pods that take traffic and what each one fails."""
+        pods = {each.pod.name: each for each in self._fleet.replicas if each.pod}
+        serving = {name: each.url for name, each in pods.items() if each.takes_traffic}
+        failing = {name: sorted(each.failing.copy()) for name, each in pods.items() if each.failing}
+        text = json.dumps({"serving": serving, "failing": failing})
         with suppress(OSError):  # Each pass tells its resource what is wrong with the volume.
             if not self._roll.exists() or self._roll.read_bytes() != text.encode():
                 write_atomically(self._roll, text)

@@ -37,21 +37,22 @@ class Deaths:
         key = hash_value(
             [self._setup, spec_digest(request.spec), request.listing and request.listing.fingerprint]
         )
-        deaths = len(list(tries.glob(f"{key}-*")))
+        marks = list(tries.glob(f"{key}-*"))
+        deaths = len(marks)
         killed = self._killed() if deaths else None
         allowed = _TRIES_OUT_OF_MEMORY if killed else _TRIES
-        if deaths >= allowed:
+        if deaths >= allowed and any(mark.name.endswith("alone") for mark in marks):
             raise StallingError(
                 Reason.LIMIT_EXCEEDED,
                 f"The operator died {deaths} times while it pulled and checked this model, which is not tried again. "
                 f"{killed or _UNKNOWN}. Or set executor=job.",
             )
-        alone = deaths == allowed - 1
+        alone = deaths >= allowed - 1
         if alone:
             waiting(
                 f"The operator died while it checked this model, which gets one more try. {killed or _UNKNOWN}."
             )
-        mark = tries / f"{key}-{deaths}"
+        mark = tries / f"{key}-{deaths}{'-alone' if alone else ''}"
         with self._turn(alone, cancel):
             store.with_room(lambda: tries.mkdir(parents=True, exist_ok=True))
             store.with_room(mark.touch)

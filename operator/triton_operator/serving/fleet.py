@@ -120,6 +120,7 @@ class Fleet:
                 problems[replica] = pending(explained(replica, error))
             except StallingError as error:
                 problems = {replica: error} | problems
+                replica.failing.add(wanted.model)
         return sum_up(replicas, problems, reloaded)
 
     def _load_and_test(
@@ -135,6 +136,7 @@ class Fleet:
             loading.watch(replica, wanted, self.load_timeout, cancel)
         run_tests(replica, wanted.model, wanted.version, wanted.tests)
         replica.confirmed[wanted.model] = wanted.identity
+        replica.failing.discard(wanted.model)
 
     def forget(self, model: str) -> None:
         """Drops what is known of a model whose files changed, so that every replica loads it again."""

@@ -58,6 +58,8 @@ class Replica:
         self.loads = LoadQueue(self.url)
         self.confirmed: dict[str, str] = {}
         """By model, the identity of what this server was last seen to load."""
+        self.failing: set[str] = set()
+        """The published models that it could not load, or whose tests it failed."""
         self.unanswered: dict[str, str] = {}
         """By model, the identity of a load that was still running when its call timed out."""
         self.commanded: bool | None = None
