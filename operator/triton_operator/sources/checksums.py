@@ -1,15 +1,16 @@
 """Compares a file's bytes with a checksum that its store keeps."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from awscrt import checksums
+from zlib_ng import zlib_ng
 
-_CRCS = {
+_CRCS: dict[str, tuple[Callable[[bytes | memoryview, int], int], int]] = {
     "crc64nvme": (checksums.crc64nvme, 8),
     "crc32c": (checksums.crc32c, 4),
-    "crc32": (checksums.crc32, 4),
+    "crc32": (zlib_ng.crc32, 4),  # awscrt's does not use the CPU's instructions for it
 }
 
 

@@ -108,10 +108,21 @@ def _download(
             )
             return download.start(candidates.get((file.tag, file.size), ()), buffer)
 
+        def begin(buffer: memoryview) -> list[lanes.Task]:
+            # One lane writes all that is read ahead. More would only wait for the interpreter.
+            waiting, following = {file.path: file for file in listing.files}, []
+            absent = [
+                file
+                for file in listing.files
+                if (file.tag, file.size) not in candidates and f"{_OBJECTS}/{file.path}" not in kept
+            ]
+            for file in store.read_ahead(absent):
+                following += start(waiting.pop(file.path), buffer)
+            return [*following, *(partial(start, file) for file in waiting.values())]
+
         transfer.advance(0)
-        store.expect(listing.files)
         width = _LANES_FOR_LARGE_FILES if total > len(names) * MIB else lanes.MAX_LANES
-        lanes.run((partial(start, file) for file in listing.files), width, store.client.abort, cancel)
+        lanes.run([begin], width, store.client.abort, cancel)
     return SourceTree(
         root, {name: transfer.entries[name] for name in names}, listing.folders, listing.single_object
     )

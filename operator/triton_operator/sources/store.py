@@ -6,7 +6,7 @@ it in the registry, and in the pattern of api/uri.py.
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol
@@ -118,8 +118,9 @@ class Store(ABC):
         """Says whether a reply is of the file that was listed. Not every server honours If-Match."""
         return not file.etag or headers.get("etag", file.etag).strip('"') == file.etag
 
-    def expect(self, files: Iterable[RemoteFile]) -> None:  # noqa: B027
-        """Is told what a fetch is about to read."""
+    def read_ahead(self, files: Sequence[RemoteFile]) -> Iterator[RemoteFile]:
+        """Gives those of the files that it can get faster together, each when it is ready to be opened."""
+        return iter(())
 
     def name(self, file: RemoteFile) -> str:
         """Names a file in a message."""

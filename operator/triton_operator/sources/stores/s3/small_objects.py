@@ -4,9 +4,9 @@ It only ever succeeds or steps aside. After any failure the rest go through boto
 """
 
 import io
-import threading
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from urllib.parse import parse_qs, quote, urlsplit
 
 from awscrt import auth, http, s3
@@ -16,67 +16,65 @@ from triton_operator.api.spec import Source
 from triton_operator.sources import client as clients
 from triton_operator.sources import lanes
 from triton_operator.sources.client import Client, Refusal
-from triton_operator.sources.store import Body, RemoteFile
+from triton_operator.sources.store import RemoteFile
 from triton_operator.sources.stores.s3 import identity
 from triton_operator.sources.stores.s3.clients import client_for
 
-# Each is held in memory whole, by every lane at once.
+# Each is held in memory whole, as are those that are asked for after it.
 _MAX_SIZE = 256 << 10
+_AHEAD = lanes.MAX_LANES
 _MANY = 32
 
 
-def are_many(files: Iterable[RemoteFile]) -> bool:
-    return sum(file.size <= _MAX_SIZE for file in files) >= _MANY
-
-
-class _Whole(io.BytesIO):
+class Whole(io.BytesIO):
     headers: dict[str, str]
+
+    def take_headers(self, headers: list[tuple[str, str]], **_: object) -> None:
+        self.headers = {name.lower(): value for name, value in headers}
+
+    def take_chunk(self, chunk: bytes, **_: object) -> None:
+        self.write(chunk)
 
 
 class SmallObjects:
     def __init__(self, source: Source, client: Client, head: Callable[[RemoteFile], object]) -> None:
         """`head` asks for an object through boto3, which thereby learns the region and passes the guard."""
         self._source, self._client, self._head = source, client, head
-        self._lock = threading.Lock()
-        self._runtime: s3.S3Client | None = None
-        self._failed = False
 
-    def read(self, file: RemoteFile) -> AbstractContextManager[Body] | None:
-        if self._failed or file.size > _MAX_SIZE or not file.etag:
-            return None
-        runtime, body = self._runtime or self._start(file), _Whole()
-        if not runtime:
-            return None
+    def read(self, files: Sequence[RemoteFile]) -> Iterator[tuple[RemoteFile, Whole]]:
+        """Gives the small ones of the files with their bytes, if there are many, until one fails."""
+        small = deque(file for file in files if 0 < file.size <= _MAX_SIZE and file.etag)
+        if len(small) < _MANY:
+            return
+        try:
+            self._client.retry(lambda: self._head(small[0]))
+            runtime = self._connect()
+        except (Refusal, RuntimeError, ValueError):
+            return
+        asked: deque[tuple[RemoteFile, Whole, s3.S3Request]] = deque()
+        try:
+            while small or asked:
+                while small and len(asked) < _AHEAD:
+                    asked.append(self._ask(runtime, small.popleft()))
+                if not _has_arrived(*asked[0]):
+                    return
+                file, body, _ = asked.popleft()
+                body.seek(0)
+                yield file, body
+        finally:
+            for *_, request in asked:
+                request.cancel()
 
-        def on_headers(headers: list[tuple[str, str]], **_: object) -> None:
-            body.headers = {name.lower(): value for name, value in headers}
-
-        headers = http.HttpHeaders([*self._headers, ("If-Match", f'"{file.etag}"')])
+    def _ask(self, runtime: s3.S3Client, file: RemoteFile) -> tuple[RemoteFile, Whole, s3.S3Request]:
+        body, headers = Whole(), http.HttpHeaders([*self._headers, ("If-Match", f'"{file.etag}"')])
         request = runtime.make_request(
             type=s3.S3RequestType.DEFAULT,
             operation_name="GetObject",
             request=http.HttpRequest("GET", self._base + quote(file.key), headers),
-            on_headers=on_headers,
-            on_body=lambda chunk, **_: body.write(chunk) and None,
+            on_headers=body.take_headers,
+            on_body=body.take_chunk,
         )
-        try:
-            request.finished_future.result(clients.STALL_SECONDS)
-            self._failed |= body.headers["etag"].strip('"') != file.etag
-        except Exception:
-            self._failed = True
-            request.cancel()
-        body.seek(0)
-        return None if self._failed else body
-
-    def _start(self, file: RemoteFile) -> s3.S3Client | None:
-        with self._lock:
-            try:
-                if not (self._runtime or self._failed):
-                    self._head(file)
-                    self._runtime = self._connect()
-            except (Refusal, RuntimeError, ValueError):
-                self._failed = True
-            return self._runtime
+        return file, body, request
 
     def _connect(self) -> s3.S3Client:
         access = self._client.access
@@ -97,7 +95,7 @@ class SmallObjects:
             signing_config=signing,
             tls_mode=s3.S3RequestTlsMode.ENABLED if secure else s3.S3RequestTlsMode.DISABLED,
             tls_connection_options=self._trust() if secure else None,
-            max_active_connections_override=lanes.MAX_LANES,
+            max_active_connections_override=_AHEAD,
             retry_config=s3.S3RetryConfig(max_retries=2, backoff_scale_factor_ms=50),
         )
 
@@ -107,3 +105,10 @@ class SmallObjects:
         if access.ca:
             options.override_default_trust_store(access.ca.encode())
         return crt_io.ClientTlsContext(options).new_connection_options()
+
+
+def _has_arrived(file: RemoteFile, body: Whole, request: s3.S3Request) -> bool:
+    with suppress(Exception):
+        request.finished_future.result(clients.STALL_SECONDS)
+        return body.headers["etag"].strip('"') == file.etag
+    return False

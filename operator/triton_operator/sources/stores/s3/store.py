@@ -1,8 +1,8 @@
 """S3 through boto3, which knows the addressing, the regions, the signatures and the replies."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from triton_operator.errors import ModelError, Reason, StallingError
@@ -15,7 +15,7 @@ from triton_operator.sources.stores.s3 import identity
 from triton_operator.sources.stores.s3.access import resolve_access
 from triton_operator.sources.stores.s3.clients import call
 from triton_operator.sources.stores.s3.readings import comes_from_content, readings
-from triton_operator.sources.stores.s3.small_objects import SmallObjects, are_many
+from triton_operator.sources.stores.s3.small_objects import SmallObjects, Whole
 
 _RENEW = "The temporary credentials have expired or are not valid: renew them."
 _FIXES = {
@@ -34,7 +34,10 @@ class S3Store(BucketStore):
     options = BucketStore.options | {"region", "requester_pays"}
     permission = "s3:GetObject and the object exists"
     resolve_access = staticmethod(resolve_access)
-    _small: SmallObjects | None = None
+
+    @cached_property
+    def _ahead(self) -> dict[str, Whole]:
+        return {}
 
     def describe(self, key: str) -> RemoteFile:
         headers = self._head(key)
@@ -57,12 +60,15 @@ class S3Store(BucketStore):
             raise ValueError
         return files, page["NextContinuationToken"] if page.get("IsTruncated") else None
 
-    def expect(self, files: Iterable[RemoteFile]) -> None:
-        if are_many(files):
-            self._small = SmallObjects(self.source, self.client, lambda file: self._head(file.key))
+    def read_ahead(self, files: Sequence[RemoteFile]) -> Iterator[RemoteFile]:
+        for file, body in SmallObjects(self.source, self.client, lambda file: self._head(file.key)).read(
+            files
+        ):
+            self._ahead[file.key] = body
+            yield file
 
     def open(self, file: RemoteFile, span: Mapping[str, str]) -> AbstractContextManager[Body]:
-        if self._small and not span and (body := self._small.read(file)):
+        if body := self._ahead.pop(file.key, None):
             return body
         extent = span or {"ChecksumMode": "ENABLED"}
         answer = self._call("get_object", Key=file.key, **self._version(), **_pin(file), **extent)
