@@ -50,3 +50,11 @@ class TransientError(ModelError):
 
 def invalid_artifact(message: str) -> StallingError:
     return StallingError(Reason.INVALID_ARTIFACT, message)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Cuts out the middle of a long text. Its subject comes first, and Triton and Python give the cause last."""
+    if len(text) <= limit:
+        return text
+    head = limit // 3
+    return f"{text[:head]} [...] {text[head + len(' [...] ') - limit :]}"

@@ -438,10 +438,23 @@ def test_many_small_files_go_through_the_runtime_and_are_checked_and_retried_lik
     with refused(Reason.CHECKSUM_MISMATCH, "m/7 +%é"):
         pull("m/")
     others = [request.path for request in proxy.downloads if "CRT" not in request.headers["user-agent"]]
-    assert len(others) == 1 and "/m/7%20" in others[0]  # the second try
+    assert len(others) == 1
+    assert "/m/7%20" in others[0]
 
     for fault in (Fault(truncate_after=10), Fault(307, reply_headers={"location": "/elsewhere"})):
         shutil.rmtree(pull.workdir)
         proxy.inject(fault, when=lambda request: "CRT" in request.headers["user-agent"])
         assert pull("m/") == MANY
     assert "/elsewhere" not in {request.path for request in proxy.requests}
+
+
+@pytest.mark.parametrize("why", ["a tenant's endpoint", "a proxy"])
+def test_the_runtime_is_used_only_where_it_needs_no_guard(pull, bucket, proxy, monkeypatch, why):
+    put_many(bucket)
+    if why == "a proxy":
+        monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+        monkeypatch.setenv("no_proxy", proxy.endpoint.removeprefix("http://"))
+    else:
+        pull.access = replace(pull.access, vouched=False)
+    assert pull("m/") == MANY
+    assert not any("CRT" in request.headers["user-agent"] for request in proxy.requests)

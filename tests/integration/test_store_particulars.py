@@ -121,17 +121,23 @@ def test_an_images_layers_are_laid_over_each_other(shelves):
         "models/hidden/x": b"x",
         "etc/passwd": b"no",
         "models/b": b"b",
+        "models/twin": (b"1", "models/gone/x"),
+        "models/was-a-file": b"x",
+        "models/was-a-folder/x": b"x",
     }
     upper = {
         "./models/a": b"new",
         "models/.wh.gone": b"",
         "models/hidden/.wh..wh..opq": b"",
         "models/hidden/y": b"y",
+        "models/was-a-file/y": b"y",
+        "models/was-a-folder": b"y",
     }
     upper["models/link"] = (b"2", "/models/b")
     name = shelf.uri.split("/", 3)[3]
     shelf.server.push_image(name, [tar_of(lower), tar_of(upper)])
     expected, digest = {"a": b"new", "b": b"b", "hidden/y": b"y", "link": b"b"}, shelf.listing()[2].revision
+    expected |= {"twin": b"x", "was-a-file/y": b"y", "was-a-folder": b"y"}
     assert shelf.pull() == expected
 
     shelf.server.push_image(name, [tar_of({"app/model.onnx": b"x"})])

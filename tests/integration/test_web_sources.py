@@ -66,6 +66,8 @@ def test_a_redirect_is_followed_without_the_credentials_and_only_to_what_is_allo
     elsewhere.files["/blob"] = LARGE
     with refused(Reason.ACCESS_DENIED, elsewhere.endpoint, "--allowed-endpoint") as caught:
         web.pull(policy=AccessPolicy(allowed_endpoints=(web.proxy.endpoint,)))
+    with refused(Reason.ACCESS_DENIED, "--allowed-bucket"):
+        web.pull(policy=AccessPolicy(allowed_buckets=(web.proxy.endpoint,)))
     assert (elsewhere.requests, "secret" in caught.value.message) == ([], False)
 
     assert web.pull() == {"model.bin": LARGE}
@@ -76,6 +78,11 @@ def test_a_redirect_is_followed_without_the_credentials_and_only_to_what_is_allo
     ("answer", "reason", "words"),
     [
         (Answer(200, b"\n<!DOCTYPE html><title>Sign in</title>"), Reason.ACCESS_DENIED, "HTML page"),
+        (
+            Answer(200, b"<script>go()</script>", {"content-type": "text/html"}),
+            Reason.ACCESS_DENIED,
+            "HTML page",
+        ),
         (Answer(403), Reason.ACCESS_DENIED, "may have expired"),
         (Answer(302, headers={"location": "/model.bin?sig=signed"}), Reason.SOURCE_NOT_FOUND, "circle"),
         (Answer(302, headers={"location": "file:///etc/passwd"}), Reason.ACCESS_DENIED, "not valid"),
@@ -86,6 +93,39 @@ def test_what_comes_in_place_of_the_file_is_named_without_the_query(web, answer,
     with refused(reason, words) as caught:
         web.pull()
     assert "sig=" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("features", "instead"),
+    [("ranges etag", b"<!DOCTYPE html>Back soon"), ("", LARGE[:4000])],
+    ids=["a page during the download", "a cut while it is measured"],
+)
+def test_one_bad_reply_of_no_stated_length_is_never_published(web, monkeypatch, features, instead):
+    web.server.features, web.server.files["/model.bin"] = set(features.split()), LARGE[:9000]
+    web.uri, answer, bad = f"{web.server.endpoint}/model.bin", web.server.answer, [instead]
+
+    def once(asked):
+        return Answer(200, bad.pop(), sized=False) if bad and "range" not in asked.headers else answer(asked)
+
+    monkeypatch.setattr(web.server, "answer", once)
+    with refused(Reason.SOURCE_CHANGING):
+        web.pull()
+    assert web.pull() == {"model.bin": LARGE[:9000]}
+
+
+def test_a_file_that_starts_with_many_comments_is_a_file(web):
+    web.server.files["/model.bin"] = content = b"<!-- a -->\n" * 45 + b"x"
+    assert web.pull() == {"model.bin": content}
+
+
+def test_a_redirect_that_comes_to_lead_to_a_file_with_the_same_etag_is_a_change(web):
+    for name in ("a", "b"):
+        web.server.files[f"/{name}"] = Answer(200, name.encode(), {"etag": "time-size"})
+    fingerprints = set()
+    for name in ("a", "b", "b"):
+        web.server.files["/model.bin"] = Answer(302, headers={"location": f"/{name}"})
+        fingerprints.add(web.listing()[2].fingerprint)
+    assert len(fingerprints) == 2
 
 
 def test_the_server_names_the_file_but_not_its_folder(web):

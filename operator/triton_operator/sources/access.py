@@ -45,6 +45,10 @@ class Access:
     """The credentials of a store other than S3, under that store's names for them."""
     allowed_endpoints: tuple[str, ...] = ()
     """They also bind redirects."""
+    allowed_hosts: tuple[str, ...] = ()
+    """Where a web server may redirect to, since its host is what --allowed-bucket names."""
+    vouched: bool = False
+    """The endpoint is AWS, or one that the administrator chose or allowed."""
     own_endpoint: str | None = None
     """The one that the administrator chose, which may be link-local."""
 

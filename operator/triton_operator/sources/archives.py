@@ -16,7 +16,7 @@ from typing import IO, Any, cast
 
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import invalid_artifact
+from triton_operator.errors import invalid_artifact, shortened
 from triton_operator.limits import MIB, Limits
 from triton_operator.repository.digest import PART_SIZE, FileEntry, combine, new_part
 from triton_operator.repository.files import FILE_MODE, copy_file, require_space
@@ -102,7 +102,7 @@ def unpack(
             if not evident:
                 return None
             raise invalid_artifact(
-                f"{source.shown} cannot be unpacked: {str(error)[:300] or 'it is damaged'}. "
+                f"{source.shown} cannot be unpacked: {shortened(str(error), 300) or 'it is damaged'}. "
                 "Pack it as tar, tar.gz or zip and upload it again.",
             ) from None
 

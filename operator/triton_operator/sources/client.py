@@ -122,6 +122,8 @@ class Client:
             reply.close()
             url, earlier = _redirected(url, reply.headers["location"]), origin
             if (origin := guard.origin_of(url)) != earlier:
+                scheme, _, host = origin.partition("://")
+                guard.require_allowed_bucket(scheme, host, self.access.allowed_hosts)
                 headers = {
                     name: value for name, value in headers.items() if name not in ("authorization", "host")
                 }

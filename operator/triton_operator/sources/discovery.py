@@ -38,7 +38,7 @@ def find_models(source: Source, access: Access, limits: Limits) -> tuple[dict[st
     if not models:
         raise StallingError(
             Reason.SOURCE_NOT_FOUND,
-            f"{base} has no folder with a config.pbtxt or a numbered version. "
+            f"{source.shown} has no folder with a config.pbtxt or a numbered version. "
             "Give the URI that Triton has as --model-repository.",
         )
     return dict(sorted(models.items())), sorted(folders - models.keys())

@@ -46,16 +46,21 @@ def require_allowed_source(
     require_allowed(endpoint, policy.allowed_endpoints)
     if not policy.allowed_buckets:
         return
-    spellings = (source.bucket, f"{source.scheme}://{source.bucket}")
-    if not any(fnmatchcase(name, glob) for name in spellings for glob in policy.allowed_buckets):
-        raise denied(
-            f"The bucket {source.bucket} is not allowed. Ask the administrator to add it with --allowed-bucket."
-        )
+    require_allowed_bucket(source.scheme, source.bucket, policy.allowed_buckets)
     # The store would take the endpoint's path for the bucket.
     if endpoint not in (origin_of(endpoint), own_endpoint, *policy.allowed_endpoints):
         raise denied(
             f"The endpoint {endpoint} has a path, which could name a bucket that is not allowed. Remove the path, "
             "or ask the administrator to add that whole URL with --allowed-endpoint."
+        )
+
+
+def require_allowed_bucket(scheme: str, bucket: str, globs: Sequence[str]) -> None:
+    if globs and not any(
+        fnmatchcase(name, glob) for name in (bucket, f"{scheme}://{bucket}") for glob in globs
+    ):
+        raise denied(
+            f"The bucket {bucket} is not allowed. Ask the administrator to add it with --allowed-bucket."
         )
 
 

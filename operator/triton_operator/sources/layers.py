@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import invalid_artifact
+from triton_operator.errors import invalid_artifact, shortened
 from triton_operator.limits import Limits
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sources import archives, paths
@@ -56,14 +56,14 @@ def unpack_layers(
             )
         except archives.DAMAGE as error:
             raise invalid_artifact(
-                f"A layer of {source.shown} cannot be unpacked: {str(error)[:300] or 'it is damaged'}. "
+                f"A layer of {source.shown} cannot be unpacked: {shortened(str(error), 300) or 'it is damaged'}. "
                 "Push it again, as tar or tar.gz."
             ) from None
 
 
 def _overlay(below: list[Member], layer: list[Member]) -> list[Member]:
     """Lays one layer's /models over the earlier ones. A whiteout deletes from those."""
-    added, deleted = [], []
+    known, added, deleted, folders = {each.name: each for each in below}, [], [], set[str]()
     for member in layer:
         path = paths.tidy(member.name)
         folder, name = posixpath.split(path)
@@ -72,8 +72,25 @@ def _overlay(below: list[Member], layer: list[Member]) -> list[Member]:
                 posixpath.join(folder, "" if name == _OPAQUE else f"{name.removeprefix(_WHITEOUT)}/")
             )
         elif path.startswith(_MODELS):
-            added.append(replace(member, name=path.removeprefix(_MODELS), target=_target(member, folder)))
-    return [each for each in below if not f"{_MODELS}{each.name}/".startswith(tuple(deleted))] + added
+            inside, target = path.removeprefix(_MODELS), _target(member, folder)
+            # A hard link keeps its bytes when a later layer deletes their first name.
+            linked = known.get(target) if member.kind == "hardlink" else None
+            known[inside] = (
+                replace(linked, name=inside) if linked else replace(member, name=inside, target=target)
+            )
+            added.append(known[inside])
+            folders.update(map(str, PurePosixPath(inside, "x" if member.kind == "folder" else "").parents))
+    files = {each.name for each in added if each.kind != "folder"}
+
+    def stays(each: Member) -> bool:
+        """A file gives way to a folder of its name, and the other way round."""
+        return not (
+            f"{_MODELS}{each.name}/".startswith(tuple(deleted))
+            or (each.kind != "folder" and each.name in folders)
+            or not files.isdisjoint(map(str, PurePosixPath(each.name, "x").parents))
+        )
+
+    return [*filter(stays, below), *added]
 
 
 def _target(link: Member, folder: str) -> str:

@@ -64,6 +64,9 @@ class RemoteObject:
                         block = self._take(body, min(block_size, end - position))
                         sink(block)
                         position += len(block)
+                    # Without a length, what the listing took for the whole file may have been cut short.
+                    if end == self._file.size and "content-length" not in body.headers and body.read(1):
+                        raise changing(self.name)
             except Interrupted:
                 block_size = _PROGRESS  # what a read had got is lost with it
                 if position - begun < _PROGRESS:

@@ -5,6 +5,7 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from email.message import Message
 from urllib.parse import unquote, urlsplit
 
@@ -21,8 +22,9 @@ from triton_operator.sources.remote import count_download
 from triton_operator.sources.store import Found, RemoteFile, Store
 
 _SAMPLE = 512
+_START = rb"(\xef\xbb\xbf)?\s*"
 _HTML = re.compile(
-    rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype html|html|head|body)", re.I | re.S
+    _START + rb"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*+<(!doctype html|html|head|body)", re.I | re.S
 )
 # The headers in which servers state a digest of the whole file, whichever range is asked for.
 _DIGESTS = (
@@ -39,9 +41,9 @@ class WebStore(Store):
     def resolve_access(cls, source: Source, secret: Secret | None, policy: AccessPolicy) -> Access:
         read = logins.picker(username=("username",), password=("password",), token=("token",))
         expected = "username and password, token or ca.crt"
-        return logins.resolve(
-            source, secret, policy, read=read, expected=expected, home=guard.origin_of(source.uri)
-        )
+        home = guard.origin_of(source.uri)
+        access = logins.resolve(source, secret, policy, read=read, expected=expected, home=home)
+        return replace(access, allowed_hosts=policy.allowed_buckets)
 
     def resolve(self, limits: Limits, cancel: Cancellation) -> Found:
         file = self.client.look("a file", lambda: self._look(limits, cancel))
@@ -51,7 +53,7 @@ class WebStore(Store):
         return self.client.get(self.source.uri, self._authorization() | dict(span)).require_success()
 
     def is_same(self, file: RemoteFile, headers: Mapping[str, str]) -> bool:
-        return not file.place or _validator(headers) in ("", file.etag)
+        return not file.place or _validator(headers) == file.etag
 
     def name(self, file: RemoteFile) -> str:
         return self.source.shown
@@ -66,7 +68,10 @@ class WebStore(Store):
         """Asks for the first bytes. A HEAD would not show them, and is refused for a URL that was signed for GET."""
         with self._get({"Range": f"bytes=0-{_SAMPLE - 1}"}) as reply:
             headers, ranged, start = reply.headers, reply.status == 206, reply.read(_SAMPLE)
-        if _HTML.match(start):
+        # Some servers call every file text/html, so that alone says nothing.
+        if _HTML.match(start) or (
+            "html" in headers.get("content-type", "") and re.match(_START + b"<", start)
+        ):
             raise guard.denied(
                 f"{self.source.shown} gave an HTML page, such as a login or a preview, in place of a file. "
                 "Use the link that downloads it, and set source.secretRef if that needs credentials."
@@ -78,7 +83,9 @@ class WebStore(Store):
         )
         name, validator, checksum = self._file_name(headers), _validator(headers), _stated_digest(headers)
         if length.isdecimal() and validator:
-            place = hash_value(self.source.uri)[:16]
+            # A redirect may come to lead to another file of the same time and size. Another host's paths may be signed.
+            at_home = guard.origin_of(reply.url) == self.access.endpoint
+            place = hash_value([self.source.uri, at_home and urlsplit(reply.url).path])[:16]
             return RemoteFile(name, name, int(length), validator, checksum, place, ranged)
         if length.isdecimal() and self.source.sha256:
             return RemoteFile(name, name, int(length), f"sha256:{self.source.sha256.lower()}", ranged=ranged)

@@ -57,6 +57,7 @@ def resolve_access(source: Source, secret: Secret | None, policy: AccessPolicy) 
         virtual_hosts=addressing.virtual_hosts,
         identity=f"Secret {secret.name}" if secret and not borrowed else Access.identity,
         allowed_endpoints=policy.allowed_endpoints,
+        vouched=at_home or policy.trust_endpoints or bool(policy.allowed_endpoints),
         own_endpoint=ours.endpoint,
     )
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from urllib.parse import parse_qs, quote, urlsplit
+from urllib.request import getproxies
 
 from awscrt import auth, http, s3
 from awscrt import io as crt_io
@@ -44,7 +45,8 @@ class SmallObjects:
     def read(self, files: Sequence[RemoteFile]) -> Iterator[tuple[RemoteFile, Whole]]:
         """Gives the small ones of the files with their bytes, if there are many, until one fails."""
         small = deque(file for file in files if 0 < file.size <= _MAX_SIZE and file.etag)
-        if len(small) < _MANY:
+        # The runtime holds a reply of any size, dials by itself, and has rules of its own for NO_PROXY.
+        if len(small) < _MANY or not self._client.access.vouched or getproxies().keys() & {"http", "https"}:
             return
         try:
             self._client.retry(lambda: self._head(small[0]))
