@@ -35,8 +35,8 @@ class Staged:
     def __init__(self, source: Path | None, workspace: Path, name: str, spec: Spec) -> None:
         self.name, self.spec, self.workspace, self.folder = name, spec, workspace, workspace / name
         tree = tree_of(source) if source else None
-        self.layout: Layout = arrange(tree, spec, Limits())
-        self.version = max(self.layout.versions)
+        self.layout: Layout = arrange(tree, name, spec, Limits())
+        self.version = self.layout.served[-1]
         root = tree.root if tree else workspace
         self.digest = hash_value(sorted(entry.digest for entry in tree.files.values()) if tree else None)
         self.bundled = self.layout.config and modelconfig.read_text(root / self.layout.config, Limits())

@@ -112,8 +112,6 @@ UNPARSABLE = {
 
 INVALID = {
     "no name": (model("input { data_type: TYPE_FP32 dims: 1 }"), "needs name"),
-    "no type": (model('output { name: "z" dims: 1 }'), "needs data_type"),
-    "no dims": (tensor(""), "needs dims"),
     "zero dim": (tensor("dims: [2, 0]"), "sizes of 1 or more"),
     "negative dim": (tensor("dims: [-2]", "output"), "sizes of 1 or more"),
     "zero in reshape": (tensor("dims: 1 reshape { shape: 0 }"), "sizes of 1 or more"),

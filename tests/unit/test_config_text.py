@@ -98,11 +98,12 @@ def test_a_mistake_is_refused_with_its_line_and_cause(text, cause):
     assert refusal.value.reason == Reason.INVALID_CONFIG
 
 
-def test_a_placeholder_in_quotes_is_refused_unless_allowed():
-    text = cases.parameter('"/engines/${engine_dir}"')
-    with pytest.raises(StallingError, match=r":5: the placeholder \$\{engine_dir\}"):
+def test_a_placeholder_in_quotes_is_refused_unless_allowed_or_in_a_parameter():
+    text = cases.model('default_model_filename: "${file}"')
+    with pytest.raises(StallingError, match=r":5: the placeholder \$\{file\}"):
         parse(text)
-    assert parse(text, allow_placeholders=True).parameters["k"].string_value == "/engines/${engine_dir}"
+    assert parse(text, allow_placeholders=True).default_model_filename == "${file}"
+    assert parse(cases.parameter('"/engines/" "${dir}"')).parameters["k"].string_value == "/engines/${dir}"
 
 
 @pytest.mark.parametrize(

@@ -138,9 +138,6 @@ STATEFUL = PLAIN | pbtxt(
 REFUSALS = {
     "initial-state-missing": (STATEFUL, {}, "needs 'initial_state/f' beside the versions"),
     "initial-state-short": (STATEFUL | {"initial_state/f": bytes(7)}, {}, "at least 8 bytes"),
-    "alternative-config": (PLAIN | pbtxt(*X_TO_Y) | {"configs/a.pbtxt": "nmae: 1"}, {}, "configs/a.pbtxt:1"),
-    "alternative-name": (PLAIN | pbtxt(*X_TO_Y) | {"configs/a.pbtxt": 'name: "b"'}, {}, "the model 'b'"),
-    "own-stub": ({"1/model.py": PYTHON_SOURCE, "triton_python_backend_stub": ""}, {}, "executable bit"),
     "bf16": ({"model.pt": bfloat16}, {}, "InvalidArtifact: Input 'x' is BF16"),
     "dropout": (NOISY, {}, "InspectionFailed: The model is not deterministic"),
     "stateful": ({"model.pt": scripted(awkward.Counter())}, X, "is not deterministic"),
@@ -325,11 +322,16 @@ def test_tests_run_even_where_the_config_is_not_checked(tmp_path):
 
 
 def test_a_config_with_placeholders_still_gets_its_name_and_policy_on_request(tmp_path):
-    files = PLAIN | pbtxt(*X_TO_Y, 'name: "old" parameters { key: "k" value { string_value: "${dir}" } }')
+    files = PLAIN | pbtxt(*X_TO_Y, 'name: "old" metric_tags { key: "k" value: "${dir}" }')
     assert "${dir}" in refusal(tmp_path / "a", files)
     text = examined(tmp_path / "b", files, skipChecks=["Config"]).config
     config = modelconfig.parse(text, allow_placeholders=True)
     assert (config.name, config.version_policy.latest.num_versions, "${dir}" in text) == ("model", 2, True)
+
+
+@pytest.mark.parametrize(("text", "note"), [("nmae: 1", "configs/a.pbtxt:1"), ('name: "b"', "the model 'b'")])
+def test_a_faulty_alternative_config_gets_a_note(tmp_path, text, note):
+    assert note in " ".join(examined(tmp_path, PLAIN | pbtxt(*X_TO_Y) | {"configs/a.pbtxt": text}).notes)
 
 
 def test_an_initial_state_and_a_nameless_alternative_config_go_beside_the_version(tmp_path):

@@ -37,7 +37,9 @@ def library_without_hooks(path):
 
 def arranged(folder, files, single=False, **spec):
     write(folder, files)
-    return arrange(tree_of(folder / next(iter(files)) if single else folder), spec_with(**spec), Limits())
+    return arrange(
+        tree_of(folder / next(iter(files)) if single else folder), "m", spec_with(**spec), Limits()
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,8 @@ def test_python_cannot_write_its_cache_and_its_environment_stays_packed(tmp_path
         ({"export.py": "", "net.pt": SCRIPT, "README.md": ""}, "torchscript"),
         ({"config.json": "", "model.safetensors": "", "model.onnx": ONNX}, "onnx"),
         ({"1/model.onnx/model.onnx": ONNX}, "onnx"),
-        ({"1/model.pt2": "", "config.pbtxt": 'platform: "torch_aoti"'}, "other"),
+        ({"1/model.pt": SCRIPT, "1/model.onnx": ONNX}, "onnx"),
+        ({"1/model.savedmodel/saved_model.pb": "?"}, "other"),
         ({"1/model.json": "", "config.pbtxt": 'backend: "vllm"'}, "other"),
     ],
 )
@@ -123,7 +126,7 @@ def test_the_format_is_detected(files, kind, tmp_path):
 def test_an_ensemble_has_one_empty_version(tmp_path):
     layout = arranged(tmp_path, {"config.pbtxt": 'platform: "ensemble"', "4/.gitkeep": ""})
     assert (layout.format, layout.versions) == ("ensemble", {4: Folder()})
-    assert arrange(None, spec_with(), Limits()).versions == {1: Folder()}
+    assert arrange(None, "m", spec_with(), Limits()).versions == {1: Folder()}
 
 
 def test_a_library_is_named_by_its_digest_where_its_author_put_it(tmp_path):
@@ -134,6 +137,7 @@ def test_a_library_is_named_by_its_digest_where_its_author_put_it(tmp_path):
     assert re.fullmatch(r"libtriton_mine\.[0-9a-f]{12}\.so", *alone.versions[1].files)
 
 
+ALL = {"config.pbtxt": "version_policy { all {} }"}
 REFUSALS = {
     "state-dict": ({"weights.pth": WEIGHTS}, "is a state dict .* torch.jit.trace"),
     "truncated": ({"model.pt": cut_script}, "truncated .* Upload it again"),
@@ -154,7 +158,7 @@ REFUSALS = {
     "nothing": ({"README.md": "", "notes.txt": ""}, "No model was recognised"),
     "module-without-weights": ({"model.py": MODULE_SOURCE}, "upload its state dict"),
     "older-version-incomplete": (
-        {"1/a": "", "1/b": "", "2/model.py": PYTHON_SOURCE},
+        {"1/a": "", "1/b": "", "2/model.py": PYTHON_SOURCE} | ALL,
         "Version 1 .* no model.py",
     ),
     "config-folder": ({"1/model.pt": SCRIPT, "config/a.json": ""}, "ignore every change"),
@@ -162,10 +166,13 @@ REFUSALS = {
     "huge-version": ({f"{'9' * 20}/model.pt": SCRIPT}, "above the highest"),
     "library-not-elf": ({custom.LIBRARY: "MZ"}, "is not an ELF file"),
     "library-without-execute": ({custom.LIBRARY: library_without_hooks}, "does not export"),
-    "version-without-library": ({"1/a": "", f"2/{custom.LIBRARY}": library}, "Version 1 .* no libtriton_"),
+    "version-without-library": (
+        {"1/a": "", f"2/{custom.LIBRARY}": library} | ALL,
+        "Version 1 .* no libtriton_",
+    ),
     **{
         name: ({"1/model.pt": SCRIPT, f"{name}/x": ""}, "for a version")
-        for name in ("2.tmp", "2-old", "1.0", "-1")
+        for name in ("2.tmp", "2-old", "3.0", "+2")
     },
 }
 

@@ -122,6 +122,13 @@ spec:
                 type: integer
                 description: Publishes under this number and retires higher ones. Unset, new content gets the next
                   number.
+              versioning:
+                enum:
+                - Auto
+                - Source
+                type: string
+                description: Auto (if unset) gives new content the next number, unless the source names its own
+                  numbered folder. Source mirrors the numbered folders as they are, like Triton's own s3://.
               retainVersions:
                 default: 2
                 description: How many versions stay in the repository and are served, and how many revisions can
@@ -135,6 +142,7 @@ spec:
                 - pytorch
                 - onnx
                 - python
+                - torch_aoti
                 - tensorrt
                 - custom
                 - ensemble
@@ -1112,6 +1120,7 @@ spec:
                 - pytorch
                 - onnx
                 - python
+                - torch_aoti
                 - tensorrt
                 - custom
                 - ensemble

@@ -1,7 +1,7 @@
 """Stands in for NVIDIA's ONNX Runtime backend, which Triton's wheel lacks.
 
-Like the real one, it completes a config from the file, turns batching on wherever every first axis is
-dynamic, and refuses a config whose names, types or shapes differ from the file's.
+Like the real one, it completes a config that lacks inputs or outputs, then turns batching on wherever every first
+axis is dynamic, and refuses a config whose names, types or shapes differ from the file's.
 """
 
 import json
@@ -37,8 +37,12 @@ def check(tensor, nodes, batched, is_output):
         raise ValueError(f"the model has no {tensor['data_type']} tensor {tensor['name']}")
     dims = tensor["reshape"].get("shape", []) if "reshape" in tensor else tensor["dims"]
     stated, actual = [-1] * batched + [int(size) for size in dims], shape_of(node)
-    if is_output:
-        fits = stated == (actual or [1])
+    if not actual:
+        fits = set(stated[batched:]) <= {1}
+    elif batched and actual[0] != -1:
+        fits = False
+    elif is_output:
+        fits = stated == actual
     else:
         fits = len(stated) == len(actual) and all(a in (-1, s) for s, a in zip(stated, actual, strict=True))
     if not fits:
@@ -68,8 +72,8 @@ class TritonPythonModel:
                             "dims": shape_of(node)[size > 0 :] or [1],
                         }
                     )
-        if size > 1 and "sequence_batching" not in config and "dynamic_batching" not in config:
-            completion.set_dynamic_batching()
+            if size > 1 and "sequence_batching" not in config and "dynamic_batching" not in config:
+                completion.set_dynamic_batching()
         return completion
 
     def initialize(self, args):
@@ -78,10 +82,17 @@ class TritonPythonModel:
         self.batched = config["max_batch_size"] > 0
         self.inputs = [tensor["name"] for tensor in config["input"]]
         self.outputs = [tensor["name"] for tensor in config["output"]]
-        if len(self.inputs) != len(self.session.get_inputs()):
+        nodes = self.session.get_inputs() + self.session.get_overridable_initializers()
+        self.scalars = {node.name for node in nodes if not node.shape}
+        if not all(node.type.startswith("tensor(") for node in nodes + self.session.get_outputs()):
+            raise ValueError("unsupported ONNX type")
+        required = [tensor for tensor in config["input"] if not tensor["optional"]]
+        if len(required) != len(self.session.get_inputs()):
             raise ValueError("the configuration does not list every input of the model")
+        if self.batched and len(required) < len(self.inputs):
+            raise ValueError("an optional input is not supported for models that support batching")
         for tensor in config["input"]:
-            check(tensor, self.session.get_inputs(), self.batched, is_output=False)
+            check(tensor, nodes, self.batched, is_output=False)
         for tensor in config["output"]:
             check(tensor, self.session.get_outputs(), self.batched, is_output=True)
 
@@ -96,14 +107,16 @@ class TritonPythonModel:
         columns = {
             name: [pb_utils.get_input_tensor_by_name(request, name).as_numpy() for request in requests]
             for name in self.inputs
+            if pb_utils.get_input_tensor_by_name(requests[0], name) is not None
         }
         feed = {name: np.concatenate(column) for name, column in columns.items()}
         for name, array in feed.items():
             if array.dtype == object:
                 feed[name] = np.vectorize(bytes.decode, otypes=[object])(array)
+        feed |= {name: feed[name].ravel()[:1].reshape(()) for name in self.scalars & feed.keys()}
         results = self.session.run(self.outputs, feed)
         responses, start = [], 0
-        for rows in map(len, columns[self.inputs[0]]):
+        for rows in map(len, next(iter(columns.values()))):
             parts = [array[start : start + rows] if self.batched else array for array in results]
             tensors = map(pb_utils.Tensor, self.outputs, map(np.ascontiguousarray, parts))
             responses.append(pb_utils.InferenceResponse(list(tensors)))

@@ -43,10 +43,16 @@ class Format(StrEnum):
     PYTORCH = "pytorch"
     ONNX = "onnx"
     PYTHON = "python"
+    TORCH_AOTI = "torch_aoti"
     TENSORRT = "tensorrt"
     CUSTOM = "custom"
     ENSEMBLE = "ensemble"
     OTHER = "other"
+
+
+class Versioning(StrEnum):
+    AUTO = "Auto"
+    SOURCE = "Source"
 
 
 class Check(StrEnum):
@@ -128,6 +134,9 @@ class Spec(ApiModel):
     """The name in Triton. Defaults to metadata.name. Immutable."""
     version: Annotated[int, Field(ge=1, le=MAX_VERSION)] | None = None
     """Publishes under this number and retires higher ones. Unset, new content gets the next number."""
+    # No default in the CRD: an earlier operator that is still running would refuse the field.
+    versioning: Versioning | None = None
+    """Auto (if unset) gives new content the next number, unless the source names its own numbered folder. Source mirrors the numbered folders as they are, like Triton's own s3://."""  # noqa: E501
     retain_versions: int = Field(default=2, ge=1, le=100)
     """How many versions stay in the repository and are served, and how many revisions can be restored."""
     format: Format | None = None
@@ -160,6 +169,15 @@ class Spec(ApiModel):
     """Stops reconciling. Deletion still proceeds."""
     deletion_policy: Literal["Delete", "Retain"] = "Delete"
     """Whether deleting the resource removes the model, or leaves its files unowned."""
+
+    @property
+    def mirrors(self) -> bool:
+        return self.versioning is Versioning.SOURCE
+
+    @property
+    def versions_kept(self) -> int:
+        """How many versions stay in the repository, if the source has one."""
+        return 1 if self.mirrors else self.retain_versions
 
     @property
     def tests_in_force(self) -> list[ModelTest]:

@@ -80,7 +80,7 @@ def import_repository(
             "kind": KIND,
             "metadata": {"name": name} | ({"namespace": namespace} if namespace else {}),
             "spec": ({} if name == model else {"modelName": model})
-            | {"source": own.model_dump(by_alias=True, exclude_defaults=True)},
+            | {"source": own.model_dump(by_alias=True, exclude_defaults=True), "versioning": "Source"},
         }
         typer.echo(_as_yaml(manifest), nl=False)
     for folder in others:

@@ -13,7 +13,7 @@ from triton_operator.api.status import Status
 from triton_operator.controller.claims import Claims
 from triton_operator.controller.kube import ApiError, Kube, models_path
 from triton_operator.controller.metrics import Metrics
-from triton_operator.errors import ModelError, Reason, StallingError, TransientError
+from triton_operator.errors import ModelError, Reason, StallingError, TransientError, shortened
 from triton_operator.reconcile.outcome import ROLLED_BACK, Outcome
 from triton_operator.reconcile.status import blocked, summarise
 from triton_operator.steplog import StepLog
@@ -136,7 +136,7 @@ class KubernetesControlPlane:
             "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **subject},
             "type": "Warning" if warning else "Normal",
             "reason": reason,
-            "message": message[:_MAX_EVENT_MESSAGE],
+            "message": shortened(message, _MAX_EVENT_MESSAGE),
             "source": {"component": "triton-operator"},
             "firstTimestamp": now,
             "lastTimestamp": now,

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A source's newest version, whose format is to be detected."""
+    """The newest version that a source serves, whose format is to be detected."""
 
     files: Mapping[str, str]
     """From each path in the version to where the file can be read."""
@@ -34,6 +34,9 @@ class Candidate:
     """The paths of the files beside the version."""
     config: ModelConfig
     single_object: bool
+    name: str = ""
+    """The model's."""
+    numbered: bool = False
 
     @cached_property
     def backend(self) -> str:
@@ -80,8 +83,9 @@ class FormatManager(TritonModelStorageManager):
     """What the inspector imports. Formats with the same library share a sandbox process."""
     records_inputs: ClassVar[bool] = False
     """The file has the shapes of one example, and the model may take others too."""
-    batches_by_itself: ClassVar[bool] = False
-    """The backend adds dynamic batching to any max_batch_size above 1."""
+    completes_config: ClassVar[bool] = False
+    """The backend reads the tensors from the file, and may add dynamic batching to a max_batch_size above 1."""
+    gpu_advice: ClassVar[str] = "To use a GPU, export it with torch.jit.script or as ONNX."
 
     def __init__(
         self,
@@ -109,8 +113,9 @@ class FormatManager(TritonModelStorageManager):
         required = cls.required_files(config)
         if tree.single_object and not required and config.default_model_filename:
             required = [cls.main_file(config)]
-        versions = {}
-        for number, folder in layout.versions.items():
+        versions = dict(layout.versions)
+        for number in layout.served:
+            folder = versions[number]
             for name in required:
                 if name in folder.files or f"{name}/{cls.filename}" in folder.files:
                     continue
@@ -141,10 +146,19 @@ class FormatManager(TritonModelStorageManager):
         return [cls.main_file(config)] if cls.filename else []
 
     @classmethod
+    def is_optional(cls, required_file: str) -> bool:
+        """Says whether only running the model can tell that it needs the file."""
+        return False
+
+    @classmethod
     def check_files(cls, files: Mapping[str, str], config: ModelConfig, where: str) -> None:
         """Refuses a version that lacks a required file or has a wrong one. `where` names it in messages."""
-        for name in cls.required_files(config):
+        # Triton needs only the file for its own GPU.
+        by_gpu = [name for name in config.cc_model_filenames.values() if name in files]
+        for name in by_gpu or cls.required_files(config):
             if name not in files and f"{name}/{cls.filename}" not in files:
+                if cls.is_optional(name):
+                    continue
                 raise invalid_artifact(
                     f"{where} has no {name}, which the {cls.backend} backend needs. It has: "
                     f"{', '.join(sorted(files)[:8]) or 'nothing'}. Add it, or name the model's file in "
@@ -160,6 +174,10 @@ class FormatManager(TritonModelStorageManager):
     def complete(self, config: ModelConfig) -> list[str]:
         """Adds to a merged config what the files dictate, checks what the backend needs, and gives notes."""
         return []
+
+    def why_not_run(self, model: Path, config: ModelConfig) -> str | None:
+        """Gives what keeps the inspector from running this main file, if anything."""
+        return None
 
     def as_served(self, findings: Findings, config: ModelConfig) -> Findings:
         """Corrects findings for the way in which Triton calls the model under this config."""

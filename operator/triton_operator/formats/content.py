@@ -18,6 +18,7 @@ class Content(Enum):
     """The values say what the file is and, if it is no model, what to do."""
 
     TORCHSCRIPT = "TorchScript"
+    AOT_INDUCTOR = "an AOTInductor package"
     ONNX = "an ONNX model"
     TENSORRT = "a TensorRT engine"
     LIBRARY = "a shared library"
@@ -27,7 +28,8 @@ class Content(Enum):
     )
     SAFETENSORS = f"a safetensors file, which holds weights but no model. {_EXPORT}"
     EXPORTED_PROGRAM = (
-        f"a torch.export archive. {_EXPORT} Or set spec.format to other, with a config for torch_aoti."
+        "a torch.export archive, which Triton cannot load. Compile the program with "
+        "torch._inductor.aoti_compile_and_package, or export it to ONNX."
     )
     TRUNCATED = "a truncated or damaged zip archive, so not a whole PyTorch file. Upload it again."
     LFS_POINTER = "a Git LFS pointer, not the file itself. Run git lfs pull, and upload it again."
@@ -69,6 +71,8 @@ def content_of(path: Path) -> Content:
             names = {name.partition("/")[2] for name in archive.namelist()}
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         return Content.TRUNCATED
+    if any("aotinductor/" in name for name in names):
+        return Content.AOT_INDUCTOR
     if "constants.pkl" in names:
         return Content.TORCHSCRIPT
     if "data.pkl" in names:

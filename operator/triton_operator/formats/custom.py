@@ -63,10 +63,10 @@ class CustomStorageManager(FormatManager):
         folders: dict[int | None, Folder] = {None: layout.shared}
         folders.update(layout.versions.items())
         found = {key: name for key, folder in folders.items() if (name := find(folder.files))}
-        for number in layout.versions:
+        for number in layout.served:
             if number not in found and None not in found:
                 raise _missing_library(layout.describe(number), config.backend)
-        named = LIBRARY.fullmatch(found.get(max(layout.versions)) or found[None])
+        named = LIBRARY.fullmatch(found.get(layout.served[-1]) or found[None])
         backend = backend_of(config) or (named["backend"] if named else "")
         sources = [folders[key].files[name] for key, name in found.items()]
         # Always SHA-256, so that a library keeps the name that it was first published under.

@@ -8,9 +8,12 @@ from triton_operator.errors import invalid_artifact
 from triton_operator.formats.base import Candidate
 from triton_operator.formats.content import content_of
 from triton_operator.formats.folders import refuse_repository, some_names, with_suffix
+from triton_operator.formats.other import implied_by_name
 from triton_operator.formats.registry import FORMATS
 
 _CHECKPOINT = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
+# The order in which Triton looks for their files.
+_AS_TRITON = (Format.TENSORRT, Format.ONNX, Format.TORCHSCRIPT, Format.TORCH_AOTI)
 _BINARY = {kind: manager for kind, manager in FORMATS.items() if manager.content}
 _SCRIPTS = {kind: manager for kind, manager in FORMATS.items() if manager.is_script}
 
@@ -23,12 +26,18 @@ def detect(candidate: Candidate) -> Format:
         return best
     top = candidate.top
     found = {kind: name for name in _main_files(candidate) if (kind := _format_of(top[name], name))}
+    if candidate.numbered and (
+        usual := [kind for kind in _AS_TRITON if found.get(kind) == FORMATS[kind].filename]
+    ):
+        return usual[0]
     if len(found) > 1:
         raise invalid_artifact(
             f"The source holds models in several formats ({some_names(found.values())}). "
             "Choose one with spec.format or source.include."
         )
     if not found:
+        if candidate.numbered and implied_by_name(candidate.config, candidate.name):
+            return Format.OTHER
         refuse_repository(candidate.files)
         raise invalid_artifact(_advice(candidate))
     return next(iter(found))
@@ -58,7 +67,7 @@ def _format_of(path: Path, name: str) -> Format | None:
     for kind, manager in (_BINARY | _SCRIPTS).items():
         if Path(name).suffix.lower() in manager.suffixes:
             return kind
-    if (content := content_of(path)).is_unusable:
+    if (content := content_of(path)).is_unusable and not name.startswith("."):
         raise invalid_artifact(f"{name} is {content.value}")
     return next((kind for kind, manager in _SCRIPTS.items() if manager.holds_model(path)), None)
 

@@ -16,7 +16,13 @@ class EnsembleStorageManager(FormatManager):
 
     @classmethod
     def place_files(cls, layout: Layout, tree: SourceTree, config: ModelConfig) -> Layout:
-        return replace(layout, versions={max(layout.versions): Folder()})
+        """Its versions are all alike, so the newest is enough unless their numbers matter."""
+        if len(layout.versions) > 1 and layout.latest == len(layout.versions):
+            newest = layout.served[-1]
+            return replace(
+                layout, versions={newest: Folder()}, served=(newest,), keeps_numbers=None, latest=None
+            )
+        return replace(layout, versions={number: Folder() for number in layout.versions})
 
     def _generate_triton_config_inference_mode(self) -> list[str]:
         return []

@@ -38,6 +38,13 @@ class Layout:
     versions: dict[int, Folder]
     numbered: bool
     """The source has version folders. Otherwise its only version is listed as 1."""
+    served: tuple[int, ...] = (1,)
+    """The versions that Triton will load, in ascending order. The others are published as they are."""
+    keeps_numbers: str | None = None
+    """Why the versions cannot be published under other numbers."""
+    latest: int | None = None
+    """How many versions are served if the config does not say, where that is not for spec.retainVersions to say."""
+    notes: tuple[str, ...] = ()
 
     def describe(self, number: int) -> str:
         """Names a version for a message."""

@@ -1,29 +1,27 @@
 """Where each file of a source goes in a model's folder. Reads little, and runs nothing."""
 
 import posixpath
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from triton_operator import modelconfig
 from triton_operator.api.spec import MAX_VERSION, Format, Spec
-from triton_operator.errors import invalid_artifact
+from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.formats.base import Candidate
-from triton_operator.formats.declared import declared_config, shared_files
+from triton_operator.formats.declared import declared_config
 from triton_operator.formats.detection import detect
 from triton_operator.formats.folders import Folder, Layout
 from triton_operator.formats.registry import FORMATS
+from triton_operator.formats.versions import choose_versions
 from triton_operator.limits import Limits
 from triton_operator.modelconfig import ModelConfig
-from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, VERSION_FOLDER
+from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, PYTHON_STUB, VERSION_FOLDER
 from triton_operator.repository.tree import SourceTree
 
-# Triton reads a folder's leading digits as a version, unless they start with a zero.
-_MISREAD = re.compile(r"(?!0.)\s*[+-]?[0-9].*", re.DOTALL)
 _ALWAYS_SHARED = ("configs", "warmup")
 
 
-def arrange(tree: SourceTree | None, spec: Spec, limits: Limits) -> Layout:
+def arrange(tree: SourceTree | None, name: str, spec: Spec, limits: Limits) -> Layout:
     if tree is None:
         return Layout(Format.ENSEMBLE, None, Folder(), {1: Folder()}, numbered=False)
     is_config = (lambda path: path.endswith(".pbtxt")) if tree.single_object else CONFIG.__eq__
@@ -38,32 +36,39 @@ def arrange(tree: SourceTree | None, spec: Spec, limits: Limits) -> Layout:
     numbers = _version_folders(everything)
     if numbers:
         shared = _select(everything, lambda path: _top(path) not in numbers)
-        versions = {int(number): _inside(everything, number) for number in numbers}
+        versions = {int(number): _inside(everything, number) for number in sorted(numbers, key=int)}
     else:
-        shared, only = _split_loose(everything, config, has_config=config_path is not None)
+        shared, only = _split_loose(everything, name, config, has_config=config_path is not None)
         versions = {1: only}
-    _refuse_misread(shared)
-
+    _refuse_second_config(shared)
     if any(folder.files for folder in versions.values()):  # an emptied version may leave its folder's marker
         versions = {number: folder for number, folder in versions.items() if folder.files}
-    if 0 in versions:
-        if len(versions) > 1:
-            raise invalid_artifact(
-                "The source has a version 0, and versions start at 1. Renumber or exclude it."
-            )
-        versions = {1: versions[0]}
-    newest = versions[max(versions)]
-    if spec.format or declared is None:
-        kind = spec.format or Format.OTHER
-    else:
-        kind = detect(Candidate(newest.on_disk(tree), shared.files, config, tree.single_object))
 
-    layout = Layout(kind, config_path, shared, dict(sorted(versions.items())), numbered=bool(numbers))
-    layout = FORMATS[kind].place_files(layout, tree, config)
+    layout = Layout(spec.format or Format.OTHER, config_path, shared, versions, numbered=bool(numbers))
+    layout = choose_versions(layout, tree, name, spec, config, _top_folders(shared))
+    if not (spec.format or declared is None):
+        newest = layout.versions[layout.served[-1]].on_disk(tree)
+        candidate = Candidate(newest, shared.files, config, tree.single_object, name, layout.numbered)
+        layout = replace(layout, format=detect(candidate))
+    layout = _place_files(layout, tree, config)
     return replace(
         layout,
         shared=block_python_cache(layout.shared),
         versions={number: block_python_cache(folder) for number, folder in layout.versions.items()},
+    )
+
+
+def _place_files(layout: Layout, tree: SourceTree, config: ModelConfig) -> Layout:
+    """Falls back on Triton's default, the newest version alone, if an older one that nothing asks for is faulty."""
+    manager = FORMATS[layout.format]
+    try:
+        return manager.place_files(layout, tree, config)
+    except StallingError as error:
+        if config.HasField("version_policy") or len(layout.served) == 1:
+            raise
+        note = f"Only version {layout.served[-1]} is served. {error}"
+    return manager.place_files(
+        replace(layout, served=layout.served[-1:], latest=1, notes=(note,)), tree, config
     )
 
 
@@ -101,22 +106,17 @@ def _version_folders(source: Folder) -> set[str]:
     return numbers
 
 
-def _split_loose(source: Folder, config: ModelConfig, has_config: bool) -> tuple[Folder, Folder]:
-    wanted = {posixpath.normpath(file.path) for file in shared_files(config)}
+def _split_loose(source: Folder, name: str, config: ModelConfig, has_config: bool) -> tuple[Folder, Folder]:
+    wanted = {PYTHON_STUB, *(posixpath.normpath(file.path) for file in modelconfig.own_files(config, name))}
     wanted.update(_ALWAYS_SHARED if has_config else ())
 
     def is_shared(path: str) -> bool:
-        return any(path == name or path.startswith(f"{name}/") for name in wanted)
+        return any(path == each or path.startswith(f"{each}/") for each in wanted)
 
     return _select(source, is_shared), _select(source, lambda path: not is_shared(path))
 
 
-def _refuse_misread(shared: Folder) -> None:
-    for name in sorted(filter(_MISREAD.fullmatch, _top_folders(shared))):
-        raise invalid_artifact(
-            f"Triton would take the folder {name!r} for a version, and fail to load it. "
-            "Rename it, or leave it out with source.exclude."
-        )
+def _refuse_second_config(shared: Folder) -> None:
     for name in sorted(filter(CONFIG.startswith, map(_top, (*shared.files, *shared.folders)))):
         raise invalid_artifact(
             f"Triton would take {name!r} for a second {CONFIG}, and then ignore every change to the model. "

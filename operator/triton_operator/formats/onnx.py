@@ -16,7 +16,7 @@ class OnnxStorageManager(FormatManager):
     content = Content.ONNX
     inspector = "onnx"
     library = "onnxruntime"
-    batches_by_itself = True
+    completes_config = True
 
     @classmethod
     def recognise(cls, candidate: Candidate) -> Evidence:

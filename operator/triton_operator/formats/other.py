@@ -1,21 +1,57 @@
-"""Any backend that Triton has installed. The config says which, and Triton judges the files."""
+"""Any backend that Triton has installed, and that judges the files itself.
+
+Where the config names none, the operator writes in the one that Triton would choose: a trial has another name.
+"""
+
+import os
+from collections.abc import Collection
 
 from triton_operator.formats.base import Candidate, Evidence, FormatManager
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.problems import invalid
 
+_BY_FILE = {
+    "model.savedmodel": {"platform": "tensorflow_savedmodel"},
+    "model.graphdef": {"platform": "tensorflow_graphdef"},
+    "model.xml": {"backend": "openvino"},
+}
+# Any of these is a format of its own, whatever lies beside it.
+_CLAIMED = {"model.plan", "model.onnx", "model.pt", "model.pt2", "model.py"}
+
+
+def implied_by_file(config: ModelConfig, entries: Collection[str]) -> dict[str, str]:
+    names = [config.default_model_filename] if config.default_model_filename else entries
+    return next((fields for name, fields in _BY_FILE.items() if name in names), {})
+
+
+def implied_by_name(config: ModelConfig, model: str) -> dict[str, str]:
+    """Reads a name such as pre.dali."""
+    backend = "" if config.default_model_filename else model.partition(".")[2]
+    return {"backend": backend, "default_model_filename": f"model.{backend}"} if backend else {}
+
 
 class OtherStorageManager(FormatManager):
     @classmethod
     def recognise(cls, candidate: Candidate) -> Evidence:
-        return Evidence.ANY_BACKEND if candidate.backend else Evidence.NONE
+        config, entries = candidate.config, {path.partition("/")[0] for path in candidate.files}
+        named = implied_by_name(config, candidate.name).get("default_model_filename") in entries
+        implied = _CLAIMED.isdisjoint(entries) and (named or implied_by_file(config, entries))
+        return Evidence.ANY_BACKEND if candidate.backend or implied else Evidence.NONE
 
     def complete(self, config: ModelConfig) -> list[str]:
-        if not (config.backend or config.platform):
+        if config.backend or config.platform:
+            return []
+        info = self._storage_info
+        by_file = implied_by_file(config, os.listdir(info.model_version_path))
+        if not (fields := by_file or implied_by_name(config, info.model_name)):
             raise invalid(
                 "The format other needs a backend. Name it in spec.config.backend, or in config.pbtxt."
             )
-        return []
+        config.MergeFrom(ModelConfig(**fields))
+        backend = config.backend or config.platform
+        return [
+            f"The backend is {backend}, as Triton takes it from the model's {'files' if by_file else 'name'}."
+        ]
 
 
 MANAGER = OtherStorageManager

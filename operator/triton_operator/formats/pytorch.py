@@ -6,11 +6,9 @@ from typing import ClassVar
 
 from triton_operator.formats.base import Candidate, Evidence, FormatManager, require_tensors
 from triton_operator.formats.content import Content, content_of, require_content
-from triton_operator.formats.folders import Layout, with_suffix
-from triton_operator.formats.python import refuse_own_stub
+from triton_operator.formats.folders import with_suffix
 from triton_operator.formats.torchscript import PYTHON_RUNTIME, TorchScriptStorageManager
 from triton_operator.modelconfig import ModelConfig
-from triton_operator.repository.tree import SourceTree
 
 _WEIGHT_SUFFIXES = TorchScriptStorageManager.suffixes
 
@@ -39,19 +37,17 @@ class PyTorchStorageManager(FormatManager):
         return Evidence.NONE
 
     @classmethod
-    def place_files(cls, layout: Layout, tree: SourceTree, config: ModelConfig) -> Layout:
-        refuse_own_stub(tree)
-        return super().place_files(layout, tree, config)
-
-    @classmethod
     def _suffixes_for(cls, required_file: str) -> tuple[str, ...]:
         return _WEIGHT_SUFFIXES if required_file.endswith(".pt") else cls.suffixes
 
     @classmethod
     def required_files(cls, config: ModelConfig) -> list[str]:
-        # Without the weights, Triton silently serves random ones.
         source = cls.main_file(config)
         return [source, str(PurePosixPath(source).with_suffix(".pt"))]
+
+    @classmethod
+    def is_optional(cls, required_file: str) -> bool:
+        return required_file.endswith(".pt")
 
     @classmethod
     def _check_file(cls, path: Path, name: str, shown: str) -> None:

@@ -15,7 +15,7 @@ class TensorRTStorageManager(FormatManager):
     filename = "model.plan"
     suffixes = (".plan", ".engine", ".trt")
     content = Content.TENSORRT
-    batches_by_itself = True
+    completes_config = True
 
     @classmethod
     def required_files(cls, config: ModelConfig) -> list[str]:

@@ -5,14 +5,12 @@ from dataclasses import replace
 
 from triton_operator.errors import Reason, StallingError
 from triton_operator.inspection.binding import positions
-from triton_operator.inspection.failures import SKIP_RUN, failed
+from triton_operator.inspection.failures import failed
 from triton_operator.inspection.findings import Example
 
 
 def ask_for_examples(arguments: Sequence[str], why: str) -> StallingError:
-    return failed(
-        f"{why} Add spec.exampleInputs (name, dataType, shape) for: {', '.join(arguments)}. {SKIP_RUN}"
-    )
+    return failed(f"{why} Add spec.exampleInputs (name, dataType, shape) for: {', '.join(arguments)}.")
 
 
 def name_examples(examples: Sequence[Example], arguments: Sequence[str], strict: bool) -> list[Example]:

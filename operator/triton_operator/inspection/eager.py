@@ -9,15 +9,18 @@ from typing import Any
 
 import torch
 
-from triton_operator.errors import StallingError, invalid_artifact
+from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.inspection import graph
 from triton_operator.inspection.arguments import ask_for_examples, name_examples
-from triton_operator.inspection.failures import SKIP_RUN, cause, failed
+from triton_operator.inspection.failures import CannotCheck, cause, failed
 from triton_operator.inspection.findings import Example, Findings, Naming
 from triton_operator.inspection.probes import probe
 from triton_operator.inspection.samples import sample
 from triton_operator.inspection.subject import Run, Subject, attempt, find_start
 from triton_operator.inspection.tensors import Caller, best_device, require_supported
+
+# The sandbox has only the operator's packages, no network, and none of Triton's files.
+_LACKING = (ImportError, OSError)
 
 
 def warm_up() -> None:
@@ -33,10 +36,12 @@ def load(path: Path, threads: int) -> torch.nn.Module:
     source = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(source)
-    except Exception as error:
-        raise failed(
-            f"{path.name} cannot be imported here: {cause(error)}. Correct it. {SKIP_RUN}"
+    except _LACKING as error:
+        raise CannotCheck(
+            Reason.INSPECTION_FAILED, f"{path.name} cannot be imported here: {cause(error)}."
         ) from error
+    except Exception as error:
+        raise failed(f"{path.name} cannot be imported: {cause(error)}. Correct it.") from error
     values = [getattr(source, name) for name in dir(source)]
     classes = [value for value in values if isinstance(value, type) and issubclass(value, torch.nn.Module)]
     if not classes:
@@ -44,14 +49,29 @@ def load(path: Path, threads: int) -> torch.nn.Module:
     weights = path.with_suffix(".pt")
     try:
         module = classes[0]()
-        module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+        if weights.exists():
+            module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+        is_random = not weights.exists() and _differ(module, classes[0]())
+    except _LACKING as error:
+        raise CannotCheck(
+            Reason.INSPECTION_FAILED, f"The module cannot be built here: {cause(error)}."
+        ) from error
     except Exception as error:
         raise invalid_artifact(
             f"Triton builds the first Module class by name in {path.name}, {classes[0].__name__}, with "
             f"no arguments, and loads the state dict {weights.name} into it. That fails: {cause(error)}. "
             "Make the model's class come first, imported classes included, and upload its state dict.",
         ) from error
+    if is_random:
+        raise invalid_artifact(
+            f"The source has no {weights.name}, so Triton would serve {classes[0].__name__} with random weights. "
+            f"Upload its state dict beside {path.name}."
+        )
     return module.to(best_device()).eval()
+
+
+def _differ(first: torch.nn.Module, second: torch.nn.Module) -> bool:
+    return not all(map(torch.equal, first.state_dict().values(), second.state_dict().values()))
 
 
 def device_of(module: torch.nn.Module) -> torch.device:

@@ -76,6 +76,15 @@ class Findings:
     """The graph names the CPU, and so fails on inputs that are on a GPU."""
     architecture: str | None = None
     """Identifies the graph and the shapes of its weights, but not their values."""
+    optional_inputs: tuple[str, ...] = ()
+    """Those with a default in the file. They are not among `inputs`."""
+    scalars: tuple[str, ...] = ()
+    """The tensors that have no axis in the file, and the shape [1] here."""
+    fixed_axis: bool = False
+    """The file itself fixes a first axis, so the backend refuses any config that batches."""
+    gives_one_row: bool = False
+    gathers: bool = True
+    """The backend can answer several requests in one run."""
 
     @property
     def unsafe_to_batch(self) -> bool:

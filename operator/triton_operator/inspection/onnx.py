@@ -1,6 +1,7 @@
 """Inspects an ONNX model."""
 
 import mmap
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +12,10 @@ import onnxruntime  # type: ignore[import-untyped]
 
 from triton_operator.api.tensors import DataType
 from triton_operator.errors import Reason, StallingError, invalid_artifact
-from triton_operator.inspection.failures import SKIP_RUN, cause
+from triton_operator.inspection.failures import CannotCheck, cause
 from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings, Naming, Port
 from triton_operator.inspection.probes import probe
-from triton_operator.inspection.samples import DTYPES
+from triton_operator.inspection.samples import DTYPES, Array
 from triton_operator.inspection.subject import Run, Subject, find_start
 
 _DATA_TYPES: dict[str, DataType] = {
@@ -24,7 +25,9 @@ _DATA_TYPES: dict[str, DataType] = {
     "tensor(double)": "FP64",
 }
 
-
+_LACKING = re.compile(
+    "not a registered function/op|No Op registered|NOT_IMPLEMENTED|Unsupported model IR version|under development"
+)
 # BatchNormalization's attribute training_mode = 1, as protobuf encodes it. The runtime does not show its graph.
 _TRAINING_MODE = b"\x0a\x0dtraining_mode\x18\x01"
 
@@ -33,6 +36,8 @@ _TRAINING_MODE = b"\x0a\x0dtraining_mode\x18\x01"
 class Loaded:
     session: Any
     path: Path
+    outputs: tuple[str, ...] = ()
+    """The only ones that a config lists, if not all."""
 
 
 def warm_up() -> None:
@@ -47,28 +52,43 @@ def load(path: Path, threads: int) -> Loaded:
     try:
         return Loaded(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]), path)
     except Exception as error:
-        raise invalid_artifact(
+        problem = (
             f"{path.name} does not load in onnxruntime {onnxruntime.__version__}: "
-            f"{cause(error).replace(f'{path.parent}/', '')}. If it is truncated, upload it again. If it has "
-            f"external data, point source.uri at the prefix that holds all of its files. {SKIP_RUN}",
+            f"{cause(error).replace(f'{path.parent}/', '')}."
+        )
+        if _LACKING.search(str(error)):
+            raise CannotCheck(Reason.INVALID_ARTIFACT, problem) from error
+        raise invalid_artifact(
+            f"{problem} If it is truncated, upload it again. If it has external data, point source.uri at the "
+            "prefix that holds all of its files."
         ) from error
 
 
 def runner(loaded: Loaded, findings: Findings | None = None) -> Run:
-    session = loaded.session
-    names = [node.name for node in session.get_inputs()]
-    return lambda inputs: [np.atleast_1d(a) for a in session.run(None, dict(zip(names, inputs, strict=True)))]
+    """Passes a scalar as Triton does, which takes and gives it with the shape [1]."""
+    session, nodes = loaded.session, loaded.session.get_inputs()
+    wanted = (
+        [port.name for port in findings.outputs] if findings else [node.name for node in _outputs(loaded)]
+    )
+
+    def run(inputs: Sequence[Array]) -> list[Array]:
+        pairs = zip(nodes, inputs, strict=True)
+        feed = {node.name: array if node.shape else array.reshape(()) for node, array in pairs}
+        return [np.atleast_1d(array) for array in session.run(wanted, feed)]
+
+    return run
 
 
 def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example] = ()) -> Findings:
     """The file declares its tensors, so examples only choose sizes and values. Hints are the last resort."""
-    inputs = [_port("Input", node) for node in loaded.session.get_inputs()]
-    outputs = [_port("Output", node) for node in loaded.session.get_outputs()]
-    if not inputs or not all(port.shape for port in inputs):
-        raise invalid_artifact(
-            "The model has no input, or one that is a scalar or of unknown rank, which Triton cannot pass. "
-            "Export it with at least one axis on every input.",
-        )
+    session = loaded.session
+    _require_tensors([*session.get_inputs(), *session.get_outputs()])
+    inputs, outputs = list(map(_port, session.get_inputs())), list(map(_port, _outputs(loaded)))
+    if not inputs:
+        raise CannotCheck(Reason.INVALID_ARTIFACT, "The model has no input to probe.")
+    # An initializer that is listed as an input has a default, which is what the probes run with.
+    optional = tuple(node.name for node in session.get_overridable_initializers())
+    examples, hints = ([each for each in given if each.name not in optional] for given in (examples, hints))
     run, chosen, used_hints = runner(loaded), _examples(inputs, examples), False
     try:
         start = find_start(run, chosen)
@@ -88,8 +108,13 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
     )
     return replace(
         findings,
-        # The backend requires exactly the declared shapes of outputs, and [1] for a scalar.
-        outputs=tuple(replace(port, shape=port.shape or (1,)) for port in outputs),
+        outputs=tuple(outputs),  # the backend requires exactly the declared shapes
+        optional_inputs=optional,
+        scalars=tuple(
+            node.name for node in (*session.get_inputs(), *session.get_outputs()) if not node.shape
+        ),
+        fixed_axis=bool(fixed),
+        gives_one_row=all(port.shape[0] == 1 for port in findings.outputs),
         naming=Naming.NAMES,
         used_hints=used_hints,
         in_training_mode=_in_training_mode(loaded.path),
@@ -102,14 +127,25 @@ def _in_training_mode(path: Path) -> bool:
         return content.find(_TRAINING_MODE) >= 0
 
 
-def _port(role: str, node: Any) -> Port:
+def _outputs(loaded: Loaded) -> list[Any]:
+    return [node for node in loaded.session.get_outputs() if node.name in (loaded.outputs or [node.name])]
+
+
+def _require_tensors(nodes: Sequence[Any]) -> None:
+    """The backend reads the type of every input and output as it loads, also of one that the config leaves out."""
+    for node in nodes:
+        if node.type not in (*_DATA_TYPES, "tensor(bfloat16)"):
+            raise invalid_artifact(
+                f"{node.name!r} is {node.type}, which Triton cannot load. Export the model with tensors of "
+                "ordinary types (for scikit-learn, with zipmap=False)."
+            )
+
+
+def _port(node: Any) -> Port:
     if node.type not in _DATA_TYPES:
-        raise invalid_artifact(
-            f"{role} {node.name!r} is {node.type}, which cannot be run here. Export it with tensors of "
-            f"ordinary types (for scikit-learn, with zipmap=False). {SKIP_RUN}",
-        )
+        raise CannotCheck(Reason.INVALID_ARTIFACT, f"{node.name!r} is {node.type}, which cannot be run here.")
     shape = tuple(size if isinstance(size, int) else VARIABLE for size in node.shape)
-    return Port(node.name, _DATA_TYPES[node.type], shape)
+    return Port(node.name, _DATA_TYPES[node.type], shape or (1,))
 
 
 def _examples(inputs: Sequence[Port], given: Sequence[Example]) -> list[Example]:
@@ -124,6 +160,7 @@ def _examples(inputs: Sequence[Port], given: Sequence[Example]) -> list[Example]
     chosen = []
     for port in inputs:
         example = by_name.get(port.name, Example(port.name, port.data_type, port.shape))
+        example = replace(example, shape=example.shape or (1,))
         if example.data_type != port.data_type or len(example.shape) != len(port.shape):
             raise StallingError(
                 Reason.INVALID_CONFIG,

@@ -28,7 +28,7 @@ def probe(
     """
     deterministic = _is_deterministic(subject, may_be_random)
     batching, evidence = judge_batching(subject, deterministic)
-    if veto and batching is not Batching.NO_BATCH_AXIS:
+    if veto and (batching is not Batching.NO_BATCH_AXIS or veto[0] is batching):
         batching, evidence = veto
     batched = batching in (Batching.SAFE, Batching.UNPROVEN)
     shapes = with_rows(subject.shapes, 1) if batched else subject.shapes
@@ -56,7 +56,7 @@ def probe(
         evidence,
         deterministic,
         sample_shapes=subject.shapes,
-        max_rows=most_rows(subject, deterministic) if batched else MOST_ROWS,
+        max_rows=min(most_rows(subject, deterministic), subject.most_rows) if batched else MOST_ROWS,
         not_finite=None if subject.finite_style() else "It answers ordinary inputs with NaN or infinity",
     )
 

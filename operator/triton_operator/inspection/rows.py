@@ -26,7 +26,8 @@ def judge_batching(subject: Subject, deterministic: bool) -> Verdict:
     others = [style for style in Style if subject.style.value < style.value < Style.ZERO.value]
     rounds = [(subject.style, _FEW), (subject.style, GATHERED_ROWS), *((style, _FEW) for style in others)]
     informative = False
-    for index, (style, count) in enumerate(rounds):
+    for index, (style, wanted) in enumerate(rounds):
+        count = min(wanted, subject.most_rows)
         if informative and not subject.is_cheap:
             break
         if count > _FEW and not subject.is_cheap:
@@ -56,7 +57,7 @@ def most_rows(subject: Subject, deterministic: bool) -> int:
     proven = GATHERED_ROWS
     values_a_row = sum(array[:1].size for array in (*subject.sample(), *subject.answer))
     for count in (_MANY, MOST_ROWS) if subject.is_cheap else ():
-        if count * values_a_row > _MAX_LARGE_BATCH_VALUES:
+        if count > subject.most_rows or count * values_a_row > _MAX_LARGE_BATCH_VALUES:
             break
         batch, began = subject.sample(with_rows(subject.shapes, count)), time.process_time()
         together, alone = subject.try_run(batch), subject.try_run([array[-1:] for array in batch])

@@ -1,5 +1,6 @@
 """A loaded model as the probes see it, whatever its framework."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from triton_operator.errors import StallingError
-from triton_operator.inspection.failures import SKIP_RUN, Rejected, cause, failed
-from triton_operator.inspection.findings import Example
+from triton_operator.errors import Reason, StallingError
+from triton_operator.inspection.failures import CannotCheck, Rejected, cause, failed
+from triton_operator.inspection.findings import MOST_ROWS, VARIABLE, Example
 from triton_operator.inspection.samples import Array, Shapes, Style, guess_shapes, sample
 
 Run = Callable[[Sequence[Array]], list[Array]]
@@ -20,6 +21,7 @@ _HALF_ROUNDING = 1e-2
 # A GPU multiplies FP32 matrices with 10 bits of precision.
 OTHER_KERNELS = 2e-2
 _CHEAP_SECONDS = 0.05
+_WRONG_TYPE = re.compile("dtype|scalar type|data type")
 
 
 def attempt(run: Callable[[Sequence[Array]], Any], inputs: Sequence[Array]) -> Any:
@@ -44,17 +46,28 @@ def find_start(run: Callable[[Sequence[Array]], Any], examples: Sequence[Example
                 errors.append((style is not Style.GIVEN and has_data, len(errors), str(error)))
     described = ", ".join(f"{example.name} {example.data_type} {list(example.shape)}" for example in examples)
     message = min(errors)[-1]
-    fix = "Give spec.exampleInputs that it accepts, with data if the values matter."
+    problem = f"The model does not run on {described}: {message}."
     if "cuda" in message.lower():
         fix = "It needs a GPU: trace it on the CPU, or inspect it in a Job on a GPU node."
-    raise failed(f"The model does not run on {described}: {message}. {fix} {SKIP_RUN}")
+        raise CannotCheck(Reason.INSPECTION_FAILED, f"{problem} {fix}")
+    fix = "Give spec.exampleInputs that it accepts, with data if the values matter."
+    guessed = not has_data and not _WRONG_TYPE.search(message) and any(map(_is_guesswork, examples))
+    raise (CannotCheck if guessed else StallingError)(Reason.INSPECTION_FAILED, f"{problem} {fix}")
+
+
+def _is_guesswork(example: Example) -> bool:
+    """Few models reject every float of the right shape. Sizes, indices and text can rightly be rejected."""
+    return VARIABLE in example.shape[1:] or not example.data_type.startswith("FP")
 
 
 class Subject:
     """Runs a model, and remembers the shapes of the answers that count towards its signature."""
 
-    def __init__(self, run: Run, examples: Sequence[Example], start: tuple[Shapes, Style]) -> None:
-        self._run = run
+    def __init__(
+        self, run: Run, examples: Sequence[Example], start: tuple[Shapes, Style], most_rows: int = MOST_ROWS
+    ) -> None:
+        """`most_rows` is for a file that states a limit."""
+        self._run, self.most_rows = run, most_rows
         self.examples = examples
         self.shapes, self.style = start
         began = time.process_time()

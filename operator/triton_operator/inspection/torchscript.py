@@ -1,6 +1,7 @@
 """Inspects a TorchScript module."""
 
 import io
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,10 +12,10 @@ from typing import Any
 
 import torch
 
-from triton_operator.errors import StallingError, invalid_artifact
+from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.inspection import graph, traced_inputs, wrapper
 from triton_operator.inspection.arguments import ask_for_examples, name_examples
-from triton_operator.inspection.failures import SKIP_RUN, Rejected, cause, failed
+from triton_operator.inspection.failures import SKIP_RUN, CannotCheck, Rejected, cause, failed
 from triton_operator.inspection.findings import WRAPPER_SOURCE, Batching, Example, Findings, Naming
 from triton_operator.inspection.probes import probe
 from triton_operator.inspection.rows import with_rows
@@ -24,6 +25,7 @@ from triton_operator.inspection.tensors import Caller, best_device, is_text, req
 from triton_operator.inspection.wrapper import Call
 
 _TRACED_INPUTS = "triton_operator_traced_inputs"
+_LACKING = re.compile("Unknown (builtin op|type name|qengine)|maximum supported version|CUDA")
 _MAX_ORDERS = 120
 _TEXT_LEAKS = (Batching.MIXES_ROWS, "Triton gives every caller of a batch the first caller's strings")
 
@@ -59,10 +61,12 @@ def load(path: Path, threads: int | None = None) -> Loaded:
     try:
         module = torch.jit.load(path, map_location=device, _extra_files=extra)  # type: ignore[no-untyped-call]
     except Exception as error:
-        raise invalid_artifact(
-            f"{path.name} does not load in torch {torch.__version__}: {cause(error)}. If it is damaged, "
-            f"upload it again. It may also need custom operators or a newer torch. {SKIP_RUN}",
-        ) from error
+        problem = f"{path.name} does not load in torch {torch.__version__}: {cause(error)}."
+        if _LACKING.search(str(error)):
+            raise CannotCheck(
+                Reason.INVALID_ARTIFACT, f"{problem} It needs custom operators, a GPU or a newer torch."
+            ) from error
+        raise invalid_artifact(f"{problem} If it is damaged, upload it again.") from error
     if extra[WRAPPER_SOURCE]:
         return Loaded(module.model, device, extra[_TRACED_INPUTS], was_wrapped=True)
     with zipfile.ZipFile(path) as archive:

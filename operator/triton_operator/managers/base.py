@@ -149,6 +149,7 @@ class TritonModelStorageManager(ABC):
 
     def _generate_triton_config_dynamic_batching(self) -> list[str]:
         wanted = self.do_dynamic_batching and self._may_batch() and self._has_batch_axis()
+        wanted = wanted and (self._findings is None or self._findings.gathers)
         # Large requests pass, but the batcher stops at the preferred size when it gathers small ones.
         moderate = self._stated_batch_size() == self._max_rows() > GATHERED_ROWS
         stated = self._choices and self._choices.max_batch_size

@@ -18,26 +18,41 @@ _COMPLETED_BATCH_SIZE = 4
 
 
 def completed(config: ModelConfig, findings: Findings) -> ModelConfig:
-    """The config as Triton will use it. The ONNX backend completes it, and turns batching on by itself."""
-    if findings.naming is not Naming.NAMES:
+    """The config as Triton will use it. Unless it lists both inputs and outputs, the ONNX backend completes it."""
+    if findings.naming is not Naming.NAMES or (config.input and config.output):
         return config
     full = deepcopy(config)
     could_batch = all(port.shape[0] == VARIABLE for port in (*findings.inputs, *findings.outputs))
-    if could_batch and not full.max_batch_size and not (full.input and full.output):
+    if could_batch and not full.max_batch_size:
         full.max_batch_size = _COMPLETED_BATCH_SIZE
     if full.max_batch_size > 1 and not full.WhichOneof("scheduling_choice"):
         full.dynamic_batching.SetInParent()
     for entries, ports in ((full.input, findings.inputs), (full.output, findings.outputs)):
-        for fields in tensor_entries(ports, batched=full.max_batch_size > 0):
-            entry = next((entry for entry in entries if entry.name == fields["name"]), None)
-            if entry is None:
-                entries.add(**fields)
-                continue
-            known = {"data_type": entry.data_type, "dims": entry.dims, "reshape": entry.dims}
-            entry.MergeFrom(
-                type(entry)(**{key: value for key, value in fields.items() if not known.get(key)})
-            )
+        for fields in () if entries else tensor_entries(ports, batched=full.max_batch_size > 0):
+            entries.add(**fields)
     return full
+
+
+def without_optional(config: ModelConfig, findings: Findings) -> ModelConfig:
+    """Leaves out the inputs that have a default in the file, as the requests that are run here do."""
+    for entry in (entry for entry in config.input if entry.name in findings.optional_inputs):
+        if not entry.optional or config.max_batch_size:
+            raise invalid(
+                f"The model has a default for the input {entry.name!r}, and Triton takes such an input only with "
+                "optional: true and a max_batch_size of 0. Set those, or leave it out of the config."
+            )
+    required = deepcopy(config)
+    del required.input[:]
+    required.input.extend(entry for entry in config.input if entry.name not in findings.optional_inputs)
+    return required
+
+
+def reshapes_a_scalar(config: ModelConfig, findings: Findings) -> bool:
+    """Says whether a scalar has more axes than the one that it was run with. Triton takes any number."""
+    entries = [entry for entry in (*config.input, *config.output) if entry.name in findings.scalars]
+    return not config.HasField("dynamic_batching") and any(
+        len(model_shape(entry, config)) > 1 and set(entry.dims) == {1} for entry in entries
+    )
 
 
 def check_determinism(findings: Findings, way_out: str) -> None:
@@ -65,10 +80,11 @@ def check_finite(findings: Findings, way_out: str) -> None:
 
 
 def check_batching(config: ModelConfig, findings: Findings, way_out: str = "") -> None:
+    """`way_out` is offered only where the model runs on a batch, so that trusting the config could work."""
     size = config.max_batch_size
     if findings.batching is Batching.NO_BATCH_AXIS:
-        one_row = size == 1 and all(port.shape[0] == 1 for port in findings.outputs)
-        unsafe = size > 0 and not (one_row and findings.naming is not Naming.NAMES)
+        one_row = findings.gives_one_row or all(port.shape[0] == 1 for port in findings.outputs)
+        unsafe, way_out = size > 0 and (findings.fixed_axis or not (size == 1 and one_row)), ""
     else:
         unsafe = findings.unsafe_to_batch and size > 1 and config.HasField("dynamic_batching")
     if unsafe:

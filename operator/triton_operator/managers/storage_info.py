@@ -28,3 +28,17 @@ class ModelStorageInfo:
     @property
     def model_version_path(self) -> Path:
         return self.model_path / str(self.version)
+
+
+@dataclass(frozen=True)
+class FolderInfo(ModelStorageInfo):
+    """Points a manager at a folder as it is. It may be staged under another name, and mirror a version 0."""
+
+    folder: Path = Path()
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder

@@ -1,6 +1,7 @@
 """Triton's ModelConfig: parse, merge, validate and render."""
 
 from triton_operator.modelconfig.ensemble import check_wiring, members
+from triton_operator.modelconfig.named_files import borrowed_files, own_files
 from triton_operator.modelconfig.overrides import from_spec, merge
 from triton_operator.modelconfig.parsing import lenient_parse, parse, read_text
 from triton_operator.modelconfig.proto import ModelConfig
@@ -15,6 +16,7 @@ __all__ = [
     "Signature",
     "TensorSignature",
     "backend_of",
+    "borrowed_files",
     "breaking_change",
     "check_wiring",
     "edit",
@@ -24,6 +26,7 @@ __all__ = [
     "lenient_parse",
     "members",
     "merge",
+    "own_files",
     "parse",
     "read_text",
     "render",

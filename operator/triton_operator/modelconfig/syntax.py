@@ -5,7 +5,7 @@ positions, and accepts text that Triton refuses, such as 1_000, +1, "\\d" and a 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -57,6 +57,10 @@ class Entry:
     is_list: bool
 
 
+def placeholders(texts: Iterable[str]) -> list[str]:
+    return sorted({found for text in texts for found in _PLACEHOLDER.findall(text)})
+
+
 def normalized(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -68,14 +72,17 @@ def outline(text: str, origin: str, *, allow_placeholders: bool) -> tuple[Entry,
 
 
 def _tokens(text: str, origin: str, allow_placeholders: bool) -> Iterator[Token]:
-    line = 1
+    line, field = 1, ""
     for match in _TOKEN.finditer(text):
         token = Token(match.lastgroup or "", match[0], match.start(), line)
         if token.kind == "space":
             line += token.text.count("\n")
-        elif fault := _fault(token, allow_placeholders):
+        elif fault := _fault(
+            token, allow_placeholders or field == "string_value"
+        ):  # the backend may have a default
             raise invalid(f"{origin}:{line}: {fault}")
         else:
+            field = field if token.kind == "string" or token.text == ":" else token.text
             yield token
     yield Token("end", "", len(text), text.rstrip().count("\n") + 1)
 

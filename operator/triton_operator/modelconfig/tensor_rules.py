@@ -9,16 +9,16 @@ from typing import Any
 from triton_operator.modelconfig.problems import FieldPath, Problem
 from triton_operator.modelconfig.proto import ModelConfig, pb
 
-# These add a missing type or dims to a listed tensor. ONNX Runtime only fills in an empty list.
-_COMPLETING_BACKENDS = ("tensorrt", "python", "openvino", "tensorflow")
+# Any other backend may add a missing type or dims to a listed tensor. ONNX Runtime only fills in an empty list.
+_NOT_COMPLETING = ("onnxruntime", "pytorch", "ensemble")
 
 
 def tensor_problems(config: ModelConfig, backend: str | None) -> Iterator[Problem]:
     """`backend` is None if the model's files will decide it."""
+    completed = backend not in _NOT_COMPLETING
     for role in ("input", "output"):
         for index, tensor in enumerate(getattr(config, role)):
             here = (role, index)
-            completed = backend is None or backend in _COMPLETING_BACKENDS
             for field in ("name",) if completed else ("name", "data_type", "dims"):
                 if not getattr(tensor, field):
                     yield Problem(here, f"{repr(tensor.name) if tensor.name else 'a tensor'} needs {field}")

@@ -39,7 +39,7 @@ def choices_of_rows(manager: FormatManager, spec: Spec, findings: Findings | Non
         return [Rows.UNBATCHED]
     if size or spec.dynamic_batching or override.HasField("dynamic_batching"):
         return [Rows.BATCHED]
-    if spec.dynamic_batching is False and manager.batches_by_itself:
+    if spec.dynamic_batching is False and manager.completes_config:
         return [Rows.UNBATCHED]
     safe, ports = findings.batching is Batching.SAFE, (*findings.inputs, *findings.outputs)
     if (
@@ -67,7 +67,7 @@ def configure(
     text = _generate(manager, spec, findings, rows) if bundled is None else bundled
     base = parse_bundled(text, spec)
     base.name = name
-    if not base.HasField("version_policy"):
+    if not (base.HasField("version_policy") or spec.mirrors):
         base.version_policy.latest.num_versions = spec.retain_versions
     if not (base.backend or base.platform or override.backend or override.platform):
         base.MergeFrom(ModelConfig(**manager.identity))
@@ -92,11 +92,11 @@ def _generate(manager: FormatManager, spec: Spec, findings: Findings | None, row
 
 
 def _stop_batching(config: ModelConfig, manager: FormatManager, findings: Findings | None) -> None:
-    if manager.batches_by_itself and findings:
+    if manager.completes_config and findings:
         config.CopyFrom(fit.completed(config, findings))
     if config.HasField("dynamic_batching"):
         config.ClearField("dynamic_batching")
-    if manager.batches_by_itself and config.max_batch_size > 1 and not config.HasField("sequence_batching"):
+    if manager.completes_config and config.max_batch_size > 1 and not config.HasField("sequence_batching"):
         _drop_batch_axis(config)
 
 
@@ -116,9 +116,7 @@ def _enforce_batching(
     scheduler = config.WhichOneof("scheduling_choice")
     left_to_triton = not (config.input and config.output)
     if not wanted:
-        implied = (
-            manager.batches_by_itself and not scheduler and (config.max_batch_size > 1 or left_to_triton)
-        )
+        implied = manager.completes_config and not scheduler and (config.max_batch_size > 1 or left_to_triton)
         if implied or scheduler == "dynamic_batching":
             raise invalid(
                 "spec.dynamicBatching is false, but Triton would batch requests under this config. Remove "

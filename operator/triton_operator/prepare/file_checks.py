@@ -1,20 +1,20 @@
 """Checks that a model's folder has what its config needs, and that its alternative configs are sound."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from triton_operator import modelconfig
 from triton_operator.api.spec import Format
-from triton_operator.errors import Reason, StallingError, invalid_artifact
+from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.formats.base import FormatManager
-from triton_operator.formats.declared import shared_files
 from triton_operator.limits import Limits
-from triton_operator.modelconfig import ModelConfig, backend_of
+from triton_operator.modelconfig import ModelConfig, backend_of, own_files
 from triton_operator.modelconfig.problems import invalid
 
 
 def check_files(
-    manager: FormatManager, format: Format, model_dir: Path, folder: Path, declared: ModelConfig
+    manager: FormatManager, format: Format, name: str, model_dir: Path, folder: Path, declared: ModelConfig
 ) -> None:
     backend = backend_of(declared)
     if manager.backend and backend not in ("", manager.backend):
@@ -23,7 +23,7 @@ def check_files(
     paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
     files = {path[start:]: path for path in paths}
     manager.check_files(files, declared, "The model")
-    for path, field, least_size in shared_files(declared):
+    for path, field, least_size in own_files(declared, name):
         target = Path(os.path.normpath(model_dir / path))
         if not (target.is_relative_to(os.path.normpath(model_dir)) and os.path.exists(target)):
             raise invalid_artifact(
@@ -37,22 +37,19 @@ def check_files(
             )
 
 
-def check_alternatives(model_dir: Path, name: str, limits: Limits) -> None:
-    """Triton takes one of these for the config under --model-config-name. It fills in a missing name."""
-    paths = sorted(filter(Path.is_file, model_dir.glob("configs/*.pbtxt")))
-    if sum(path.stat().st_size for path in paths) > limits.max_config_bytes:
-        raise StallingError(
-            Reason.LIMIT_EXCEEDED,
-            f"The files in configs/ have over {limits.max_config_bytes} bytes. "
-            "Leave some out, or raise --max-config-bytes.",
-        )
-    for path in paths:
-        origin = f"configs/{path.name}"
-        text = modelconfig.read_text(path, limits, origin)
-        config = modelconfig.parse(text, origin)
-        if config.name not in ("", name):
-            raise invalid(
-                f"{origin} names the model {config.name!r}, but it is {name!r}. "
-                "Remove that name, or leave the file out with source.exclude."
-            )
-        modelconfig.validate(config, text=text, origin=origin)
+def notes_on_alternatives(model_dir: Path, name: str, limits: Limits) -> Iterator[str]:
+    """Warns of faults in configs/, which Triton reads only under --model-config-name."""
+    room = limits.max_config_bytes
+    for path in sorted(filter(Path.is_file, model_dir.glob("configs/*.pbtxt"))):
+        origin, room = f"configs/{path.name}", room - path.stat().st_size
+        if room < 0:
+            yield f"From {origin} on, the files in configs/ were not checked: they are over --max-config-bytes."
+            return
+        try:
+            text = modelconfig.read_text(path, limits, origin)
+            config = modelconfig.parse(text, origin)
+            if config.name not in ("", name):
+                raise invalid(f"{origin} names the model {config.name!r}, but it is {name!r}")
+            modelconfig.validate(config, text=text, origin=origin)
+        except StallingError as error:
+            yield f"A Triton with --model-config-name={path.stem} would fail to load this model: {error}."

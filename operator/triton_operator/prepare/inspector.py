@@ -26,7 +26,7 @@ from triton_operator.sandbox.runner import Sandbox
 from triton_operator.sandbox.tasks import Task
 
 # Raised whenever the probes look for something new, so that no earlier findings are used.
-_PROBES = 2
+_PROBES = 3
 
 
 def example_from(tensor: Tensor) -> Example:
@@ -44,6 +44,8 @@ class Inspector:
     sandbox: Sandbox
     limits: Limits
     cancel: Cancellation
+    outputs: tuple[str, ...] = ()
+    """The only ones to look at, if not all."""
 
     def inspect(
         self, examples: Sequence[Example], hints: Sequence[Example], prefer_hints: bool = False
@@ -64,6 +66,7 @@ class Inspector:
                 examples=tuple(examples),
                 hints=tuple(hints),
                 prefer_hints=prefer_hints,
+                outputs=self.outputs,
             )
             findings = self.sandbox.run(task, self.scratch, self.cancel)
             if findings is None or not _is_whole(findings):
@@ -106,7 +109,15 @@ class Inspector:
     def _key(self, examples: Sequence[Example], hints: Sequence[Example], prefer_hints: bool = False) -> str:
         inputs = [[asdict(example) for example in group] for group in (examples, hints)]
         return hash_value(
-            [_runtime(), self.content_digest, self.format, self.model.name, inputs, prefer_hints]
+            [
+                _runtime(),
+                self.content_digest,
+                self.format,
+                self.model.name,
+                inputs,
+                prefer_hints,
+                self.outputs,
+            ]
         )
 
     def _recall(self, keys: Sequence[str]) -> tuple[Findings, str] | None:

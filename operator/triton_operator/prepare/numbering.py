@@ -7,15 +7,15 @@ from triton_operator.errors import Reason, StallingError
 
 
 def number_versions(
-    digests: Mapping[int, str], pinned: int | None, last: tuple[int, str] | None
+    digests: Mapping[int, str], pinned: int | None, last: tuple[int, str] | None, keeps_numbers: str | None
 ) -> dict[int, int]:
     """`digests` is by the source's own numbers; `last` is the highest published number and its digest."""
-    if len(digests) > 1:
-        if pinned is not None:
+    if keeps_numbers:
+        if pinned is not None and [pinned] != list(digests):
             raise StallingError(
                 Reason.INVALID_CONFIG,
-                f"spec.version is {pinned}, but the source has versions {', '.join(map(str, sorted(digests)))}, "
-                "which are mirrored as they are. Remove spec.version, or point the URI at one version.",
+                f"spec.version is {pinned}, but the source's versions ({', '.join(map(str, sorted(digests)))}) "
+                f"keep their numbers, because {keeps_numbers}. Remove spec.version.",
             )
         return {number: number for number in digests}
     ((start, digest),) = digests.items()

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from triton_operator.api.spec import Spec
+from triton_operator.api.spec import Format, Spec, is_model_name
 from triton_operator.cancellation import Cancellation
 from triton_operator.formats.folders import Folder, Layout
 from triton_operator.formats.layout import arrange
+from triton_operator.formats.references import callees
 from triton_operator.limits import Limits
-from triton_operator.modelconfig import lenient_parse, members, read_text
+from triton_operator.modelconfig import borrowed_files, lenient_parse, members, read_text
 from triton_operator.prepare.examine import Examined, examine
 from triton_operator.prepare.known_content import with_known_digests
 from triton_operator.prepare.numbering import number_versions
@@ -62,6 +63,8 @@ class Prepared:
     """False if these files are already published, and only the config may differ."""
     generated: bool = False
     """The source has no config of its own."""
+    own_policy: bool = False
+    """The version policy is the operator's, and serves more than Triton's default would."""
 
 
 def prepare(
@@ -110,12 +113,14 @@ class _Preparation:
     ) -> None:
         self._request, self._sandbox, self._cancel = request, sandbox, cancel
         self._store = request.store
-        self._layout: Layout = arrange(tree, request.spec, request.limits)
+        self._layout: Layout = arrange(tree, request.name, request.spec, request.limits)
         if tree:
             last = request.last[1] if request.last else None
             tree = with_known_digests(tree, self._layout, request.published, last, cancel)
         self._tree = tree or SourceTree(self._store.download, {})
         copy_test_files(self._store, request.spec, tree, cancel)
+        self._number = 0
+        """Of the version that requests without one will reach."""
         self._stager = Stager(self._store, self._tree, cancel, downloaded=downloaded)
 
     def run(self) -> Prepared:
@@ -125,7 +130,7 @@ class _Preparation:
         digests = {
             number: content_digest(self._entries(folder)) for number, folder in layout.versions.items()
         }
-        numbers = number_versions(digests, request.spec.version, request.last)
+        numbers = number_versions(digests, request.spec.version, request.last, layout.keeps_numbers)
         origin = request.listing.fingerprint if request.listing else None
         tree = self._tree
         draft = Revision(
@@ -140,6 +145,7 @@ class _Preparation:
             origins={origin: Origin(tree.files, tree.folders, tree.single_object)} if origin else {},
         )
 
+        *older, self._number = (numbers[number] for number in layout.served)
         if self._is_published(draft):
             examined = self._examine(self._store.live, draft)
             if not examined.replaced:
@@ -148,10 +154,10 @@ class _Preparation:
             {"": layout.shared} | {str(numbers[n]): folder for n, folder in layout.versions.items()}
         )
         examined = self._examine(self._store.staged, draft)
-        draft = self._with_wrappers(draft, draft.number, examined)
+        draft = self._with_wrappers(draft, self._number, examined)
         if examined.replaced:
             # The config is the wrapper's, so each mirrored version needs one.
-            for number in sorted(draft.versions)[:-1]:
+            for number in older:
                 draft = self._with_wrappers(draft, number, self._examine(self._store.staged, draft, number))
         return self._finish(self._stamped(self._renumbered(draft)), examined, staged=True)
 
@@ -167,14 +173,14 @@ class _Preparation:
     def _examine(self, model_dir: Path, draft: Revision, older: int | None = None) -> Examined:
         request, bundled = self._request, self._layout.config
         spec = request.spec
-        if len(draft.versions) > 1:
-            spec = spec.model_copy(update={"retain_versions": len(draft.versions)})
+        if self._layout.latest:
+            spec = spec.model_copy(update={"retain_versions": self._layout.latest})
         if older is not None:
             spec = spec.model_copy(update={"tests": []})
         scratch = self._store.staging / "scratch"
         self._store.discard(scratch)
         scratch.mkdir()
-        number = draft.number if older is None else older
+        number = self._number if older is None else older
         return examine(
             model_dir,
             number,
@@ -210,7 +216,12 @@ class _Preparation:
     def _renumbered(self, draft: Revision) -> Revision:
         """After a lost record, a wrapped model is recognised only once its wrapper has been made again."""
         published, version = self._request.published, draft.versions[draft.number]
-        if not published or not published.versions or self._request.spec.version or len(draft.versions) > 1:
+        if (
+            not published
+            or not published.versions
+            or self._request.spec.version
+            or self._layout.keeps_numbers
+        ):
             return draft
         if content_digest(published.versions[published.number].files) != content_digest(version.files):
             return draft
@@ -230,13 +241,35 @@ class _Preparation:
 
     def _finish(self, draft: Revision, examined: Examined, *, staged: bool) -> Prepared:
         self._stager.keep_originals(draft)
+        layout, config = self._layout, lenient_parse(examined.config)
+        newest = layout.versions[layout.served[-1]]
         revision = replace(
             draft,
             config=examined.config,
             versions={n: replace(each, mixes_rows=examined.mixes_rows) for n, each in draft.versions.items()},
-            members=tuple(sorted(members(lenient_parse(examined.config)))),
-            notes=examined.notes,
+            members=members_of(examined.config, self._request.name),
+            callees=callees(config, self._tree, newest) if layout.format is Format.PYTHON else (),
+            notes=(*examined.notes, *layout.notes, *self._notes_on_number(draft)),
             inspection_key=examined.inspection_key,
             architecture=examined.architecture,
         )
-        return Prepared(revision, staged, generated=self._layout.config is None)
+        return Prepared(
+            revision, staged, generated=layout.config is None, own_policy=(layout.latest or 0) > 1
+        )
+
+    def _notes_on_number(self, draft: Revision) -> list[str]:
+        layout, spec = self._layout, self._request.spec
+        if layout.keeps_numbers and not layout.latest and len(layout.versions) == 1:
+            return [f"New content replaces version {draft.number}, because {layout.keeps_numbers}."]
+        if not layout.numbered or spec.version or layout.versions.keys() == draft.versions.keys():
+            return []
+        return [
+            f"The source's folder {layout.served[-1]} is published as version {draft.number}. "
+            "If anything asks for it by number, set spec.versioning to Source."
+        ]
+
+
+def members_of(config: str, model: str) -> tuple[str, ...]:
+    """Lists the models that must be in the repository for a config to load."""
+    parsed = lenient_parse(config)
+    return tuple(sorted({*members(parsed), *filter(is_model_name, borrowed_files(parsed, model))}))

@@ -9,7 +9,7 @@ from triton_operator.cancellation import Cancellation
 from triton_operator.formats.folders import Folder
 from triton_operator.repository import files
 from triton_operator.repository.digest import has_digest
-from triton_operator.repository.record import Files, Revision
+from triton_operator.repository.record import PYTHON_STUB, Files, Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import SourceTree
 
@@ -44,6 +44,9 @@ class Stager:
                 self._place(source, f"{root}/{target}")
             for path in folder.empty_files:
                 (root / path).touch()
+            # Triton would try this itself, which fails on a volume that it may only read.
+            if not name and PYTHON_STUB in folder.files:
+                (root / PYTHON_STUB).chmod(files.PROGRAM_MODE)
 
     def keep_originals(self, revision: Revision) -> None:
         served = {entry.digest for version in revision.versions.values() for entry in version.files.values()}

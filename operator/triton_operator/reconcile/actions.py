@@ -16,6 +16,7 @@ from triton_operator.reconcile.plan import Repair
 from triton_operator.reconcile.retries import POLICIES, Source
 from triton_operator.repository import stored_tests
 from triton_operator.repository.record import Record, Revision
+from triton_operator.rollout.callees import absent_callee, waiting_for
 from triton_operator.rollout.ensembles import members_below, tests_fit
 from triton_operator.rollout.leftovers import end_trials
 from triton_operator.rollout.publisher import WithdrawalDelayed
@@ -42,6 +43,11 @@ def failed(
     """Makes the outcome of a pass that an error ended. `seen` is None if it came before the first look."""
     error = env.runtime.volume.explain(caught) if isinstance(caught, OSError) else caught
     outcome = outcome_of(resource, seen) if seen else Outcome(depends_on=frozenset([resource.model_name]))
+    if callee := absent_callee(error, resource.model_name):
+        error, outcome = (
+            waiting_for(callee, error),
+            replace(outcome, depends_on=outcome.depends_on | {callee}),
+        )
     of_source = POLICIES[error.reason].source is Source.UNAVAILABLE
     return replace(outcome, error=error, source_error=error if of_source else outcome.source_error)
 
@@ -103,7 +109,7 @@ def resume(resource: TritonModel, env: Environment, seen: Observation, record: R
             seen.all_fingerprints,
             delayed.verdict,
             entry_for(resource, seen, target),
-            target.members,
+            (*target.members, *target.callees),
         )
         raise
     except StallingError as error:
@@ -144,9 +150,11 @@ def give_up(
     refused: Revision | None = None,
 ) -> None:
     """Clears away a refused update and remembers the refusal, as far as retries.py says to."""
+    if absent_callee(error, resource.model_name):
+        return
     if not POLICIES[error.reason].keeps_download:
         discard_staging(env)
-    members = members_below(env.runtime.volume, refused.members if refused else ())
+    members = members_below(env.runtime.volume, (*refused.members, *refused.callees) if refused else ())
     refusals.remember(
         resource, env, seen.all_fingerprints, error, entry_for(resource, seen, refused), members
     )

@@ -8,7 +8,7 @@ from triton_operator.cancellation import Cancellation
 from triton_operator.errors import ModelError, Reason, StallingError, invalid_artifact
 from triton_operator.formats.registry import manager_for
 from triton_operator.limits import Limits
-from triton_operator.managers.storage_info import ModelStorageInfo
+from triton_operator.managers.storage_info import FolderInfo
 from triton_operator.reconcile import ownership, refusals
 from triton_operator.reconcile.environment import ControlPlane, Environment
 from triton_operator.repository import history, journal, stored_tests
@@ -131,7 +131,7 @@ def is_deployed(store: ModelStore, revision: Revision) -> bool:
     """Asks the format's manager whether the newest version, the config and the files beside them exist."""
     if not revision.versions:
         return False
-    info = ModelStorageInfo(store.repository, store.name, revision.number)
+    info = FolderInfo(store.repository, store.name, revision.number, store.live)
     artifacts = [*revision.versions[revision.number].files, *(f"../{path}" for path in revision.shared)]
     return manager_for(revision.format, info, artifacts=artifacts).is_model_deployed()
 
@@ -213,7 +213,7 @@ def _observe_volume(resource: TritonModel, env: Environment, record: Record) -> 
 
 def _members_error(env: Environment, revision: Revision) -> ModelError | None:
     try:
-        check_members(env.runtime.volume, revision)
+        check_members(env.runtime.volume, env.store.name, revision)
     except ModelError as error:
         return error
     return None

@@ -16,10 +16,12 @@ from triton_operator.repository.record import Revision
 from triton_operator.rollout.attempts import Attempts
 from triton_operator.rollout.ensembles import protect_ensembles, tested_users
 from triton_operator.rollout.leftovers import end_trials
-from triton_operator.rollout.order import Change, ControlMode, plan_change
+from triton_operator.rollout.order import Change, ControlMode, plan_change, serving_only
 from triton_operator.rollout.trial import Proof, Trial
 from triton_operator.rollout.trial_plan import TrialPlan, plan_trial, why_no_trials, why_not_this_model
 from triton_operator.rollout.warmup import keeping_warmup, with_warmup
+from triton_operator.serving.loading import DROP_OLDER
+from triton_operator.serving.releases import require_release
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Prover:
     def prove(self, prepared: Prepared) -> Change:
         """Gives the change to roll out, with what its trial showed. Raises the trial's verdict."""
         env, spec, fleet, new = self.env, self.resource.spec, self.env.runtime.fleet, prepared.revision
+        if fleet:
+            require_release(fleet.replicas, lenient_parse(new.config))
         same = keeping_warmup(new, self.old) if self.old and self._may_warm_up(new) else new
         if self.old and self.old.versions and not self._plan_trial(same)[1].versions:
             # Triton is given nothing that it has not had, so there is nothing to try.
@@ -63,7 +67,7 @@ class Prover:
             still_claims = env.control_plane.still_claims
             users = [] if spec.rollback_to else tested_users(env.runtime.volume, still_claims, env.store.name)
             proof = Trial(env.store, fleet, spec, target, plan, env.cancel).run(self.old, exchanges, users)
-            return self._after(proof, warmed if proof.takes_zeros else new)
+            return self._after(proof, warmed if proof.takes_zeros else new, prepared.own_policy)
 
     def _may_warm_up(self, new: Revision) -> bool:
         """Not over the user's own, nor where Triton completes the config and so decides on the batch axis."""
@@ -72,32 +76,35 @@ class Prover:
         return signature_of(config).is_known and not chosen
 
     def _plan_trial(self, new: Revision) -> tuple[Revision, TrialPlan]:
-        damaged, retain = self.seen.drift.damaged, self.resource.spec.retain_versions
+        damaged, retain = self.seen.drift.damaged, self.resource.spec.versions_kept
         target = plan_change(self.old, new, damaged, retain, ControlMode.EXPLICIT, proven=True).target
         return target, plan_trial(self.old, target, damaged)
 
-    def _after(self, proof: Proof, new: Revision) -> Change:
+    def _after(self, proof: Proof, new: Revision, own_policy: bool) -> Change:
         """Leaves out the older versions that failed, if a new one takes over from them and nothing pins them."""
         new = replace(new, trial=proof.note, answered=proof.answered)
         if not proof.unfit:
             return self._plan(new, proven=True)
-        assert self.old
-        error = proof.unfit[max(proof.unfit)]
-        if proof.unfit.keys() & new.versions.keys():
-            raise error
-        if str(new.number) not in self.old.lacks(new):
-            advice = "Only an older version fails: set retainVersions to 1 to drop it."
-            raise StallingError(error.reason, f"{error} {advice}")
-        dropped = (
-            f"Version {', '.join(map(str, sorted(proof.unfit)))} fails under this config, and was removed."
-        )
+        error, old = proof.unfit[max(proof.unfit)], self.old
+        fate = "was removed"
+        if mirrored := proof.unfit.keys() & new.versions.keys():
+            # Plain Triton would not have served them, and no client has come to rely on them.
+            if not own_policy or (old and mirrored & old.served):
+                raise StallingError(error.reason, f"{error}{DROP_OLDER}")
+            new, fate = (
+                replace(new, config=serving_only(new.config, sorted(new.served - mirrored))),
+                "is not served",
+            )
+        elif old and str(new.number) not in old.lacks(new):
+            raise StallingError(error.reason, f"{error}{DROP_OLDER}")
+        dropped = f"Version {', '.join(map(str, sorted(proof.unfit)))} fails under this config, and {fate}."
         try:
             return self._plan(replace(new, trial=f"{proof.note} {dropped}"), proven=True, unfit=proof.unfit)
         except TransientError as pinned:
             raise StallingError(error.reason, f"{error} {pinned}") from None
 
     def _plan(self, new: Revision, *, proven: bool, unfit: Collection[int] = ()) -> Change:
-        env, damaged, retain = self.env, self.seen.drift.damaged, self.resource.spec.retain_versions
+        env, damaged, retain = self.env, self.seen.drift.damaged, self.resource.spec.versions_kept
         mode = env.publisher.control_mode()
         change = plan_change(self.old, new, damaged, retain, mode, proven=proven, unfit=unfit)
         protect_ensembles(env.runtime.volume, env.control_plane.still_claims, env.store.name, change.target)

@@ -14,7 +14,7 @@ from triton_operator.api.status import (
     Status,
     TensorStatus,
 )
-from triton_operator.errors import ModelError, StallingError
+from triton_operator.errors import ModelError, StallingError, shortened
 from triton_operator.modelconfig import TensorSignature, lenient_parse, signature_of
 from triton_operator.reconcile import deadline
 from triton_operator.reconcile.outcome import Activity, Outcome
@@ -131,7 +131,7 @@ def _servers(replicas: ReplicaCount) -> Servers:
         loaded=replicas.loaded,
         total=replicas.total,
         waiting=replicas.waiting or None,
-        message=replicas.news and replicas.news[:_MAX_MESSAGE],
+        message=replicas.news and shortened(replicas.news, _MAX_MESSAGE),
     )
 
 
@@ -190,7 +190,7 @@ def _condition(resource: TritonModel, kind: str, verdict: _Verdict) -> Condition
         type=kind,
         status="True" if verdict.holds else "False",
         reason=str(verdict.reason),
-        message=verdict.message[:_MAX_MESSAGE],
+        message=shortened(verdict.message, _MAX_MESSAGE),
         observed_generation=resource.metadata.generation,
         last_transition_time=unchanged or _now(),
     )

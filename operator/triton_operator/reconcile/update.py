@@ -21,6 +21,7 @@ from triton_operator.rollout.compatibility import refuse_breaking_change
 from triton_operator.rollout.ensembles import check_members, members_below
 from triton_operator.rollout.order import Change
 from triton_operator.rollout.trial_plan import why_no_trials
+from triton_operator.serving.releases import TooOld
 
 
 def update(resource: TritonModel, env: Environment, seen: Observation) -> Outcome:
@@ -38,7 +39,7 @@ def update(resource: TritonModel, env: Environment, seen: Observation) -> Outcom
         raise
 
     try:
-        check_members(env.runtime.volume, new)
+        check_members(env.runtime.volume, env.store.name, new)
         change = _prove(resource, env, seen, record, request, prepared)
         env.cancel.check()
         entry = entry_for(resource, seen, change.target)
@@ -49,9 +50,8 @@ def update(resource: TritonModel, env: Environment, seen: Observation) -> Outcom
         outcome = replace(actions.outcome_of(resource, seen), up_to_date=True, safe_to_load=True)
     except (ModelError, OSError) as error:
         outcome = actions.failed(resource, env, seen, error)
-    return replace(
-        outcome, depends_on=outcome.depends_on | set(members_below(env.runtime.volume, new.members))
-    )
+    others = members_below(env.runtime.volume, (*new.members, *new.callees))
+    return replace(outcome, depends_on=outcome.depends_on | set(others))
 
 
 def _request(resource: TritonModel, env: Environment, seen: Observation) -> PrepareRequest:
@@ -127,6 +127,9 @@ def _prove(
 ) -> Change:
     try:
         return Prover(resource, env, seen, record.current).prove(prepared)
+    except TooOld:  # not remembered, since an upgrade of Triton lifts it
+        waiting.keep(request, prepared)
+        raise
     except StallingError as error:
         actions.give_up(resource, env, seen, error, prepared.revision)
         raise
@@ -146,10 +149,10 @@ def _last_version(
     resource: TritonModel, published: Revision | None, record: Record | None
 ) -> tuple[int, str] | None:
     """Gives the highest version so far and its digest, from the status if the volume was wiped."""
-    if record and record.rolled_back and published and record.rolled_back[0] > published.number:
+    if record and record.rolled_back and published and record.rolled_back[0] > published.highest:
         return record.rolled_back
     if published and published.versions:
-        return published.number, published.versions[published.number].digest
+        return published.highest, published.versions[published.highest].digest
     status = resource.status
     if status.version and status.digest:
         return status.version, status.digest.removeprefix(DIGEST_PREFIX)

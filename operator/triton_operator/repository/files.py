@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +17,7 @@ from triton_operator.errors import Reason, StallingError
 
 # Triton runs under another UID.
 FILE_MODE = 0o644
-FOLDER_MODE = 0o755
+FOLDER_MODE = PROGRAM_MODE = 0o755
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
@@ -77,6 +78,8 @@ def exchange(first: Path, second: Path) -> bool:
 def copy_file(source: Path, target: Path, cancel: Cancellation) -> None:
     """Reflinks where it can. Never a hard link: that changes the source's ctime, and Triton reloads it."""
     with source.open("rb") as reader, target.open("wb") as writer:
+        if os.fstat(reader.fileno()).st_mode & stat.S_IXUSR and target.name == source.name:
+            os.fchmod(writer.fileno(), PROGRAM_MODE)
         with suppress(OSError):
             fcntl.ioctl(writer, _FICLONE, reader.fileno())
             return

@@ -57,8 +57,8 @@ def committed(store: ModelStore, record: Record, rollout: Rollout) -> Record:
     }
     if restorable and store.originals.is_dir():
         files.flush(store.originals)
-    if entry and entry.result == "Restored" and record.current and record.current.number > target.number:
-        taken = record.current.number, record.current.versions[record.current.number].digest
+    if entry and entry.result == "Restored" and record.current and record.current.highest > target.highest:
+        taken = record.current.highest, record.current.versions[record.current.highest].digest
         record = replace(record, rolled_back=max(taken, record.rolled_back or taken))
     record = replace(record, current=target, rollout=None, failure=None, restorable=restorable)
     return with_entry(record, entry) if entry and (changed or not restorable_entries(record)) else record

@@ -10,11 +10,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from triton_operator.api.spec import Format, Spec
 from triton_operator.errors import Reason, StallingError
+from triton_operator.modelconfig import lenient_parse, served_versions
 from triton_operator.repository.digest import FileEntry, hash_value
 
 FORMAT_VERSION = 2
 CONFIG = "config.pbtxt"
 BYTECODE_CACHE = "__pycache__"
+PYTHON_STUB = "triton_python_backend_stub"
+"""A program beside the versions, which Triton runs in place of its own."""
 VERSION_FOLDER = re.compile(r"0|[1-9][0-9]*")
 MARKER_PARAMETER = "TRITON_OPERATOR_REVISION"
 
@@ -73,6 +76,9 @@ class Revision:
     """The fingerprint of the listing that this was made from."""
     origins: dict[str, Origin] = field(default_factory=dict)
     members: tuple[str, ...] = ()
+    """The steps of an ensemble, and the models whose files the config names."""
+    callees: tuple[str, ...] = ()
+    """The models that its code may send requests to."""
     notes: tuple[str, ...] = ()
     inspection_key: str | None = None
     architecture: str | None = None
@@ -86,7 +92,16 @@ class Revision:
 
     @property
     def number(self) -> int:
+        """The version that a request without one reaches."""
+        return max(self.served, default=0)
+
+    @property
+    def highest(self) -> int:
         return max(self.versions, default=0)
+
+    @property
+    def served(self) -> set[int]:
+        return served_versions(lenient_parse(self.config), self.versions) or set(sorted(self.versions)[-1:])
 
     @property
     def config_file(self) -> str:

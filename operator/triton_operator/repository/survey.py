@@ -66,7 +66,7 @@ def compare(live: Path, revision: Revision, *, rehash: bool, cancel: Cancellatio
     strays = {
         entry.name
         for entry in (live.iterdir() if live.is_dir() else ())
-        if entry.name[0] in "123456789" and entry.name not in known and entry.is_dir()
+        if (entry.name[0] in "123456789" or entry.name == "0") and entry.name not in known and entry.is_dir()
     }
     return replace(revision, versions=versions, shared=shared), Drift(frozenset(damaged), frozenset(strays))
 

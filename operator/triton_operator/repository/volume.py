@@ -104,7 +104,7 @@ class Volume:
                 lock.release()
 
     def members_of(self, name: str) -> list[str]:
-        """Empty unless the model is an ensemble."""
+        """Empty unless the model is an ensemble, or borrows a file."""
         return sorted(self._members.get(name, ()))
 
     def ensembles_using(self, name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Keeps ensembles and their members fitting together. Triton would unload an ensemble without a word."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.inspection.npz import AnyTest, FileTest
 from triton_operator.modelconfig import (
     ModelConfig,
+    borrowed_files,
     check_wiring,
     lenient_parse,
     members,
@@ -53,9 +55,16 @@ def _misfit(pinned: set[int], member: Revision) -> int | None:
     return min(pinned - served_versions(lenient_parse(member.config), member.versions), default=None)
 
 
-def check_members(volume: Volume, ensemble: Revision) -> None:
-    """Raises unless every member of an ensemble is published and fits its wiring."""
-    config = lenient_parse(ensemble.config)
+def check_members(volume: Volume, model: str, revision: Revision) -> None:
+    """Raises unless every member of an ensemble is published and fits its wiring, and borrowed files are there."""
+    config = lenient_parse(revision.config)
+    for lender, path in borrowed_files(config, model).items():
+        if lender in revision.members and not os.path.exists(volume.store(lender).live / path):
+            raise TransientError(
+                Reason.DEPENDENCY_NOT_READY,
+                f"The config's EXECUTION_ENV_PATH waits for {path!r} in the folder of the model {lender!r}. "
+                "Apply a TritonModel that has it there, or see why that is not Ready.",
+            )
     configs: dict[str, ModelConfig] = {}
     missing = []
     for name, pinned in members(config).items():
@@ -76,18 +85,31 @@ def check_members(volume: Volume, ensemble: Revision) -> None:
 
 
 def protect_ensembles(volume: Volume, still_claims: StillClaims, name: str, target: Revision | None) -> None:
-    """Holds up a change to a member, or its deletion, that would unload an ensemble."""
+    """Holds up a change to a member, or its deletion, that would unload an ensemble or take a borrowed file."""
     for user in volume.ensembles_using(name):
         record = volume.store(user).read()
         if record is None or not still_claims(record.owner, user):
             continue
         for ensemble in record.revisions:
+            path = borrowed_files(lenient_parse(ensemble.config), user).get(name)
+            if path and not (target and _has(target, path)):
+                raise TransientError(
+                    Reason.DEPENDENCY_NOT_READY,
+                    f"This waits for the model {user!r} (TritonModel {record.owner}), which could not be loaded "
+                    f"again without {path!r}. Change or delete that model first.",
+                )
             if cause := _objection(volume, ensemble, name, target):
                 raise TransientError(
                     Reason.DEPENDENCY_NOT_READY,
                     f"This waits for the ensemble {user!r} (TritonModel {record.owner}), which it would unload: "
                     f"{cause.rstrip('.')}. Change or delete the ensemble first.",
                 )
+
+
+def _has(revision: Revision, path: str) -> bool:
+    top = path.partition("/")[0]
+    files = revision.entries().get(top, {})
+    return top in revision.foreign or any(f"{each}/".startswith(f"{path}/") for each in files)
 
 
 def _objection(volume: Volume, ensemble: Revision, name: str, target: Revision | None) -> str | None:

@@ -6,7 +6,7 @@ step loads an unproven version together with another. That gives the order:
 
 1. each new version goes in, under the old config;
 2. the new config goes in, with the files beside the versions;
-3. versions that are no longer retained go out.
+3. versions that are no longer retained go out, and those that the config does not serve go in.
 
 Where the new version cannot run under the old config, the whole directory is exchanged instead. After a trial,
 no version is unproven, so 1 and 2 are one step and no client meets the new version under the old config.
@@ -62,7 +62,8 @@ def plan_change(
     old_config, new_config = lenient_parse(old.config), lenient_parse(new.config)
     before, after = old.entries(), new.entries()
     changed = old.lacks(new) | (after.keys() & damaged)
-    arriving = [number for number in sorted(new.versions) if str(number) in changed]
+    arriving = [number for number in sorted(new.served) if str(number) in changed]
+    idle = [number for number in sorted(new.versions.keys() - new.served) if str(number) in changed]
     unsafe = new.versions[new.number].mixes_rows and batching_level(old_config) > batching_level(new_config)
     # A version must never be served with labels or weights beside it that were made for another.
     beside_differs = any(
@@ -89,7 +90,8 @@ def plan_change(
     unwanted = [
         number
         for number in sorted(old.versions)
-        if number > new.number or (number in lower and str(number) in damaged)
+        if (number > new.number and number not in new.versions)
+        or (number in lower and str(number) in damaged)
     ]
     fitting = [number for number in lower if number not in (*misfits, *unwanted)]
     retained = fitting[::-1][: retain - 1] if len(new.versions) == 1 else []
@@ -110,6 +112,8 @@ def plan_change(
         stale,
     )
     steps.add_retirement([number for number in retired if number in steps.on_disk])
+    if idle:  # last, since the old config might serve them
+        steps.steps.append(Step(put=tuple(map(str, idle))))
     touched = {name for step in steps.steps for name in (*step.put, *step.withdraw, *step.tidy)}
     touched |= {CONFIG for step in steps.steps if step.config is not None}
     foreign = tuple(name for name in old.foreign if name not in touched)
@@ -136,7 +140,7 @@ def replace_whole(old: Revision | None, new: Revision, mode: ControlMode) -> Cha
     """Plans an exchange of the whole directory, and then loads its versions one at a time, the newest first."""
     reloads = old is not None and new.number in old.versions and old.identity != new.identity
     marker = _marker(new, 0) if reloads and mode is ControlMode.POLL else None
-    served = sorted(served_versions(lenient_parse(new.config), new.versions), reverse=True)
+    served = sorted(new.served, reverse=True)
     steps: list[Step] = []
     for count in range(len(served) if mode is ControlMode.NO_SERVER else 1, len(served) + 1):
         text = new.config if count == len(served) else serving_only(new.config, served[:count])

@@ -6,7 +6,6 @@ from functools import partial
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.inspection.npz import AnyTest, FileTest
-from triton_operator.modelconfig import lenient_parse, served_versions
 from triton_operator.repository import history, journal
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import MARKER_PARAMETER, Entry, Record, Revision, Rollout
@@ -54,7 +53,7 @@ class Publisher:
         """Describes what a replica must show to count as serving a revision."""
         return Expectation(
             self.store.name,
-            tuple(served_versions(lenient_parse(revision.config), revision.versions) or [revision.number]),
+            tuple(revision.served),
             hash_value([revision.identity, members_identity(self.volume, revision.members)]),
             (MARKER_PARAMETER, revision.marker) if revision.marker else None,
             # A test's file on the volume is the last that was read, which may be a refused change's.
@@ -135,7 +134,7 @@ class Publisher:
             if record.current is None:
                 unload_eventually(self.store, fleet, name)
             # Not cancellable, and not left to a later pass: a suspended or deleted resource has none.
-            if fleet and record.current and record.current.number:
+            if fleet and record.current and record.current.versions:
                 _, drift = compare(self.store.live, record.current, rehash=False, cancel=Cancellation())
                 if not drift:
                     wanted = replace(self.expectation(record.current), tests=())

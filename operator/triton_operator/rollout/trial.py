@@ -13,7 +13,7 @@ from google.protobuf import json_format
 
 from triton_operator.api.spec import Check, Format, Spec
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import ModelError, Reason, StallingError
+from triton_operator.errors import ModelError, Reason, StallingError, shortened
 from triton_operator.inspection.exchanges import Exchange, Exchanges
 from triton_operator.modelconfig import ModelConfig, lenient_parse
 from triton_operator.modelconfig.ensemble import LATEST
@@ -110,7 +110,7 @@ class Trial:
                     raise
                 unfit[version] = error
         note = " ".join(dict.fromkeys(["Passed a trial on Triton.", *notes]))
-        return Proof(note[:_MAX_NOTE], takes_zeros, answered, unfit)
+        return Proof(shortened(note, _MAX_NOTE), takes_zeros, answered, unfit)
 
     def _examine_newest(
         self, loaded: Loaded, old: Revision | None, exchanges: Exchanges

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_operator.api.spec import Check, Spec
-from triton_operator.limits import MIB
+from triton_operator.formats.references import MAX_TEXT_BYTES, SETTINGS
 from triton_operator.modelconfig import ModelConfig, backend_of, lenient_parse, served_versions
 from triton_operator.repository.record import Revision, content_digest
 from triton_operator.rollout.compatibility import without_policy
 from triton_operator.serving.fleet import Fleet
 
-_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt")
 _WORD = re.compile(r"""[^\s"'=,()]+""")
 
 
@@ -41,7 +40,7 @@ def why_not_this_model(name: str, revision: Revision, folder: Path) -> str | Non
             word for word in _WORD.findall(text) if name in word and ":/" not in word
         ):  # a URI is no path
             # Settings often record where a model was trained, under its name.
-            if path.endswith(_SETTINGS):
+            if path.endswith(SETTINGS):
                 found = word.startswith("/") and bool(own.search(word))
             else:
                 found = bool(own.search(word) or re.fullmatch(rf"(/[\w.-]+)+/{re.escape(name)}/?", word))
@@ -54,7 +53,7 @@ def _texts(revision: Revision, folder: Path) -> Iterator[tuple[str, str]]:
     yield "the config", revision.config
     for files in revision.entries().values():
         for path, entry in files.items():
-            if path.endswith((".py", *_SETTINGS)) and entry.size <= MIB:
+            if path.endswith((".py", *SETTINGS)) and entry.size <= MAX_TEXT_BYTES:
                 yield path, (folder / path).read_text(encoding="utf-8", errors="replace")
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from triton_operator.api.spec import Check, Format, Spec
+from triton_operator.errors import shortened
 from triton_operator.inspection.exchanges import Exchange, Packed
 from triton_operator.inspection.findings import VARIABLE, Port
 from triton_operator.modelconfig import lenient_parse
@@ -58,7 +59,10 @@ def ask_unseen(
         )
     if finite and not any(finite) and kind != _TEST:
         raise loaded.failed(request, f"of {kind} {fault}.{advice}")
-    return None, f"But the request {request.describe()} of {kind} {fault[:400].rstrip('.')}.{advice}"
+    return (
+        None,
+        f"But the request {request.describe()} of {kind} {shortened(fault, 400).rstrip('.')}.{advice}",
+    )
 
 
 def _requests(spec: Spec, format: Format, inputs: Sequence[Port], rows: int) -> tuple[str, list[Exchange]]:

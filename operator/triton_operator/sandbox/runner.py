@@ -17,9 +17,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import Reason, StallingError, TransientError
+from triton_operator.errors import Reason, StallingError, TransientError, shortened
 from triton_operator.formats.registry import FORMATS
-from triton_operator.inspection.failures import SKIP_RUN, failed
+from triton_operator.inspection.failures import SKIP_RUN, CannotCheck, OverLimit, failed
 from triton_operator.inspection.findings import Findings
 from triton_operator.limits import MIB, Limits
 from triton_operator.repository.files import FILE_MODE
@@ -205,11 +205,10 @@ class Sandbox:
                 reply = Reply.model_validate_json(body)
         seconds, memory = self._limits.max_inspection_seconds, self._limits.max_inspection_memory_bytes
         if ending is Ending.TOO_SLOW:
-            raise failed(f"The model ran for over {seconds:g} s. Raise --max-inspection-seconds. {SKIP_RUN}")
+            raise OverLimit(f"The model ran for over {seconds:g} s. Raise --max-inspection-seconds.")
         if ending is Ending.TOO_LARGE or (reply and reply.out_of_memory):
-            raise failed(
-                f"The model ran out of memory, with a limit of {memory} bytes. "
-                f"Raise --max-inspection-memory-bytes. {SKIP_RUN}"
+            raise OverLimit(
+                f"The model ran out of memory, with a limit of {memory} bytes. Raise --max-inspection-memory-bytes."
             )
         if ending is Ending.WROTE_TOO_MUCH:
             raise failed(f"The model wrote more temporary files than it may, twice its own size. {SKIP_RUN}")
@@ -223,7 +222,9 @@ class Sandbox:
             raise failed(f"The process that ran the model gave no usable answer. {SKIP_RUN}")
         if reply.reason:
             reason = reply.reason if reply.reason in _MODEL_REASONS else Reason.INSPECTION_FAILED
-            raise StallingError(reason, reply.message[:_MAX_MESSAGE])
+            raise (CannotCheck if reply.cannot_check else StallingError)(
+                reason, shortened(reply.message, _MAX_MESSAGE)
+            )
         return reply.findings
 
 

@@ -31,6 +31,8 @@ class Task(_Message):
     """The inputs that a config or a test declares, for a file that does not reveal its own."""
     prefer_hints: bool = False
     """Over the inputs that a TorchScript file recorded."""
+    outputs: tuple[str, ...] = ()
+    """The only outputs of an ONNX file to look at, if not all."""
     findings: Findings | None = None
     config: str = ""
     tests: tuple[ModelTest, ...] = ()
@@ -50,6 +52,7 @@ class Reply(_Message):
     reason: Reason | None = None
     message: str = ""
     out_of_memory: bool = False
+    cannot_check: bool = False
 
 
 class Ending(StrEnum):

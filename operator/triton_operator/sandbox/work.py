@@ -10,7 +10,7 @@ from triton_operator.api.spec import Format
 from triton_operator.errors import Reason, StallingError
 from triton_operator.formats.registry import FORMATS
 from triton_operator.inspection.exchanges import exchanges_adapter
-from triton_operator.inspection.failures import SKIP_RUN, cause, is_out_of_memory
+from triton_operator.inspection.failures import SKIP_RUN, CannotCheck, cause, is_out_of_memory
 from triton_operator.inspection.findings import Findings
 from triton_operator.inspection.model_tests import run_tests
 from triton_operator.inspection.recording import record
@@ -33,7 +33,7 @@ def perform(order: Order) -> Reply:
     try:
         return Reply(findings=_perform(order))
     except StallingError as error:
-        return Reply(reason=error.reason, message=error.message)
+        return Reply(reason=error.reason, message=error.message, cannot_check=isinstance(error, CannotCheck))
     except Exception as error:
         if is_out_of_memory(error):
             return Reply(out_of_memory=True)
@@ -46,6 +46,8 @@ def _perform(order: Order) -> Findings | None:
     model = inspector.load(task.model, min(_MAX_THREADS, os.cpu_count() or 1))
     if task.prefer_hints:
         model = replace(model, record=b"")
+    if task.outputs:
+        model = replace(model, outputs=task.outputs)
     if task.findings is None:
         findings: Findings = inspector.inspect(model, task.examples, task.hints)
         return findings

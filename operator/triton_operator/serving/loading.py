@@ -16,7 +16,10 @@ POLL_SECONDS = 0.1
 _NOTICE_SECONDS = 30.0
 _FLAGS = "Start Triton with --model-control-mode=explicit (or poll), and give it the operator's repository."
 _TRAILING = ".; \n"
-_DROP_OLDER = " Only an older version fails: set retainVersions to 1 to drop it."
+DROP_OLDER = (
+    " Only an older version fails: set retainVersions to 1 to drop it, or if it is a folder of the source, "
+    "leave that out with source.exclude."
+)
 # With cgroup v1 the kernel kills only the model's own process, and the pod's status shows nothing.
 _PROCESS_DIED = (
     " The model's process died. If Triton's log has no cause, the kernel killed it for memory: "
@@ -117,7 +120,7 @@ def watch(replica: Replica, wanted: Expectation, timeout: float, cancel: Cancell
 
 def _failed(replica: Replica, wanted: Expectation, cause: str) -> StallingError:
     blamed = {int(number) for number in re.findall(r"version (\d+) is at ", cause)}
-    advice = _DROP_OLDER if blamed and wanted.version not in blamed else ""
+    advice = DROP_OLDER if blamed and wanted.version not in blamed else ""
     advice += _PROCESS_DIED if re.search("Stub process .* is not healthy", cause) else ""
     return StallingError(
         Reason.LOAD_FAILED,

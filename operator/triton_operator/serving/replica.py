@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import socket
 import time
 from collections.abc import Mapping
@@ -96,7 +97,7 @@ class Replica:
         try:
             response = self._pool.request(
                 method,
-                f"{self.url}/v2/{path}",
+                f"{self.url}/v2/{path}".rstrip("/"),
                 body=body,
                 # A kept connection stays on one of Triton's threads, which a load may be blocking.
                 headers={"Connection": "close", **self._headers, **(headers or {})},
@@ -134,6 +135,11 @@ class Replica:
             return self.request(method, path).json()
         except ValueError:
             raise Unreachable(f"{self.url} does not answer as Triton does") from None
+
+    def version(self) -> tuple[int, ...]:
+        """Gives the server's major and minor version, or nothing for a build that states none."""
+        found = re.match(r"([1-9]\d*)\.(\d+)", str(self._json("GET", "").get("version")))
+        return tuple(map(int, found.groups())) if found else ()
 
     def takes_commands(self) -> bool:
         """True in explicit mode. Poll mode and a server that never reloads refuse alike."""

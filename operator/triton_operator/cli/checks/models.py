@@ -9,24 +9,24 @@ from typing import NamedTuple
 
 from triton_operator import modelconfig
 from triton_operator.api.manifests import manifest_files
-from triton_operator.api.spec import Source, Spec, check_model_name
+from triton_operator.api.spec import Source, Spec, Versioning, check_model_name
 from triton_operator.cli.checks.verdict import Verdict, verdict_on
-from triton_operator.formats.declared import shared_files
 from triton_operator.formats.folders import Layout
 from triton_operator.formats.layout import arrange
 from triton_operator.formats.registry import FORMATS, manager_for
 from triton_operator.limits import Limits
-from triton_operator.managers.storage_info import ModelStorageInfo
+from triton_operator.managers.storage_info import FolderInfo
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.ensemble import LATEST
 from triton_operator.modelconfig.problems import Problem
 from triton_operator.modelconfig.validation import located, problems
 from triton_operator.repository.digest import FileEntry
-from triton_operator.repository.record import CONFIG
+from triton_operator.repository.record import CONFIG, VERSION_FOLDER
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sources.paths import is_litter, require_within
 
 _BARE_SPEC = Spec(source=Source(uri="s3://unused"))
+_AS_TRITON = _BARE_SPEC.model_copy(update={"versioning": Versioning.SOURCE})
 # A script beside other things does not make their folder a model.
 _MODEL_SUFFIXES = tuple({suffix for manager in FORMATS.values() for suffix in manager.suffixes} - {".py"})
 _IGNORED_VERSION = re.compile("[0vV][0-9]+")
@@ -72,8 +72,10 @@ def check_models(folders: list[Path], limits: Limits, is_repository: bool) -> li
 
 def _model_problems(folder: Path, limits: Limits, read: dict[str, _Model]) -> Iterator[str]:
     tree, path = _tree(folder, limits), folder / CONFIG
+    numbers = [int(name) for name in tree.folders if VERSION_FOLDER.fullmatch(name)]
     for name in filter(_IGNORED_VERSION.fullmatch, tree.folders):
-        yield f"{folder / name}: Triton ignores this folder; name it {int(name[1:])} if it is a version"
+        if int(name[1:]) > max(numbers, default=-1):
+            yield f"{folder / name}: Triton ignores this folder; name it {int(name[1:])} if it is a version"
     for name in tree.files:
         if _ALTERNATIVE.fullmatch(name):
             yield from verdict_on(folder / name, partial(config_problems, limits=limits)).problems
@@ -84,22 +86,30 @@ def _model_problems(folder: Path, limits: Limits, read: dict[str, _Model]) -> It
     for name, size in modelconfig.initial_state_files(config):
         if (file := tree.files.get(os.path.normpath(name))) is None or file.size < size:
             yield f"{folder / name}: an initial_state needs this file, with at least {size} bytes"
-    layout = arrange(tree, _BARE_SPEC, limits)
-    read[folder.name] = _Model(config, text, modelconfig.served_versions(config, layout.versions))
+    if numbers and not modelconfig.served_versions(config, numbers):
+        problem = Problem(("version_policy",), f"serves none of the versions {sorted(numbers)}")
+        yield from located([problem], config, text, str(path))
+        return
     absolute = Path(os.path.abspath(folder))
-    yield from located(_layout_problems(config, layout, absolute.name), config, text, str(path))
+    layout = arrange(tree, absolute.name, _AS_TRITON if numbers else _BARE_SPEC, limits)
+    read[folder.name] = _Model(config, text, set(layout.served))
+    yield from located(_layout_problems(config, layout, tree, absolute.name), config, text, str(path))
     if layout.numbered:
         check_model_name(absolute.name)
         for name in filter(_ALTERNATIVE.fullmatch, tree.files):
             other, other_text = _read_config(folder / name, limits)
             yield from located(_name_problems(other, absolute.name), other, other_text, str(folder / name))
-    if FORMATS[layout.format].is_script and (folder / str(version := max(layout.versions))).is_dir():
-        manager_for(layout.format, ModelStorageInfo(absolute.parent, absolute.name, version)).complete(config)
+    if FORMATS[layout.format].is_script and (folder / str(version := layout.served[-1])).is_dir():
+        manager_for(layout.format, FolderInfo(absolute.parent, absolute.name, version, absolute)).complete(
+            config
+        )
 
 
-def _layout_problems(config: ModelConfig, layout: Layout, folder_name: str) -> Iterator[Problem]:
-    present = {*layout.shared.files, *layout.shared.folders}
-    for name, field, _ in shared_files(config):
+def _layout_problems(
+    config: ModelConfig, layout: Layout, tree: SourceTree, folder_name: str
+) -> Iterator[Problem]:
+    present = {*tree.files, *tree.folders}
+    for name, field, _ in modelconfig.own_files(config, folder_name):
         if field != "initial_state" and os.path.normpath(name) not in present:  # those are checked by size
             root = {"label_filename": "output", "model_warmup": "model_warmup"}.get(field, "parameters")
             yield Problem((root,), f"{field} needs {name!r} beside the versions; add it, or correct this")
@@ -107,8 +117,6 @@ def _layout_problems(config: ModelConfig, layout: Layout, folder_name: str) -> I
     if not layout.numbered:
         return
     yield from _name_problems(config, folder_name)
-    if not modelconfig.served_versions(config, layout.versions):
-        yield Problem(("version_policy",), f"serves none of the versions {sorted(layout.versions)}")
 
 
 def _name_problems(config: ModelConfig, folder_name: str) -> Iterator[Problem]:
@@ -126,6 +134,11 @@ def _member_problems(folder: Path, read: Mapping[str, _Model]) -> Iterator[str]:
         elif name in read and version not in (LATEST, *read[name].versions):
             found.append(
                 Problem(here, f"{name!r} serves no version {version}; model_version: -1 is the latest")
+            )
+    for lender, path in modelconfig.borrowed_files(config, folder.name).items():
+        if not os.path.exists(folder.parent / lender / path):
+            found.append(
+                Problem(("parameters",), f"EXECUTION_ENV_PATH needs {lender}/{path} in this repository")
             )
     yield from located(found, config, text, str(folder / CONFIG))
     config.name = folder.name

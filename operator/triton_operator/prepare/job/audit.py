@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from triton_operator import modelconfig
-from triton_operator.api.spec import Check
+from triton_operator.api.spec import Check, is_model_name
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.inspection.exchanges import MAX_TENSOR_BYTES
-from triton_operator.modelconfig import lenient_parse
 from triton_operator.prepare.numbering import number_versions
-from triton_operator.prepare.run import Prepared, PrepareRequest
+from triton_operator.prepare.run import Prepared, PrepareRequest, members_of
 from triton_operator.repository.digest import DIGEST, has_digest
 from triton_operator.repository.record import BYTECODE_CACHE, CONFIG, Files, Revision
 
@@ -44,8 +43,13 @@ def audit(request: PrepareRequest, prepared: Prepared, cancel: Cancellation) -> 
         status = store.exchanges.lstat()
         if not stat.S_ISREG(status.st_mode) or status.st_size > 2 * MAX_TENSOR_BYTES:
             raise _reject("its requests for the trial are not a plain file of the usual size")
-    members = tuple(sorted(modelconfig.members(lenient_parse(revision.config))))
-    return replace(prepared, revision=replace(revision, members=members, marker=None, foreign=()))
+    members, callees = (
+        members_of(revision.config, request.name),
+        tuple(filter(is_model_name, revision.callees)),
+    )
+    return replace(
+        prepared, revision=replace(revision, members=members, callees=callees, marker=None, foreign=())
+    )
 
 
 def _check_description(request: PrepareRequest, revision: Revision) -> None:
@@ -62,7 +66,12 @@ def _check_description(request: PrepareRequest, revision: Revision) -> None:
     ):
         raise _reject("its list of files is malformed")
     digests = {number: version.digest for number, version in revision.versions.items()}
-    numbers = set(number_versions(digests, request.spec.version, request.last).values())
+    own = {path.partition("/")[0] for path in (*origin.files, *origin.folders)}
+    mirrored = len(digests) > 1 or str(revision.number) in {"1", *own}
+    if mirrored and request.spec.version is None:
+        return
+    keeps_numbers = "several folders are mirrored as they are" if len(digests) > 1 else None
+    numbers = set(number_versions(digests, request.spec.version, request.last, keeps_numbers).values())
     if numbers != set(digests) and revision.number != (request.published and request.published.number):
         raise _reject(f"it chose version {revision.number}")
 

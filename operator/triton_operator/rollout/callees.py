@@ -1,0 +1,24 @@
+"""Recognises a failure on Triton that is only the absence of a model which the failing one calls."""
+
+import re
+
+from triton_operator.api.spec import is_model_name
+from triton_operator.errors import ModelError, Reason, TransientError, shortened
+
+# As the Python backend and the server word it.
+_ABSENT = re.compile(r"Model '([^']+)' is not ready|Request for unknown model: '([^']+)'")
+_VERDICTS = (Reason.LOAD_FAILED, Reason.TRIAL_FAILED, Reason.TEST_FAILED)
+
+
+def absent_callee(error: ModelError, caller: str) -> str | None:
+    names = (match[1] or match[2] for match in _ABSENT.finditer(error.message))
+    found = next((name for name in names if name != caller and is_model_name(name)), None)
+    return found if error.reason in _VERDICTS else None
+
+
+def waiting_for(callee: str, error: ModelError) -> TransientError:
+    return TransientError(
+        Reason.DEPENDENCY_NOT_READY,
+        f"The model calls {callee!r}, and waits for it. Apply a TritonModel for it, or see why it is not Ready. "
+        f"{shortened(error.message, 1000)}",
+    )
