@@ -11,7 +11,7 @@ RUN /opt/venv/bin/pip install --no-compile ${TORCH_INDEX_URL:+--index-url "$TORC
     || { echo "Cannot install $TORCH: set TORCH_INDEX_URL to the index of PyTorch's CPU builds" >&2; exit 1; }
 COPY pyproject.toml README.md deploy/image/trim.py /src/
 COPY operator /src/operator
-RUN /opt/venv/bin/pip install --no-compile /src && /opt/venv/bin/python /src/trim.py
+RUN /opt/venv/bin/pip install --no-compile '/src[convert]' && /opt/venv/bin/python /src/trim.py
 
 FROM ${BASE}
 RUN groupadd --gid 65532 nonroot \

@@ -1,4 +1,4 @@
-"""Serves a model on the local stack, updates it, refuses a wrong update unseen, and rolls back."""
+"""Answers a sentence with a label, updates a model, refuses a wrong update unseen, and rolls back."""
 
 import argparse
 import shlex
@@ -6,12 +6,14 @@ import signal
 import sys
 import tempfile
 import textwrap
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from dev import ROOT
@@ -24,6 +26,8 @@ from dev.tools import STACK, binary, why_triton_cannot_run
 from dev.triton import Triton
 from triton_operator.api.status import Status
 
+CHECKPOINT = Path("examples/sentiment.yaml")
+SENTENCE = "I would watch it again tomorrow."
 MANIFEST = Path("examples/quickstart.yaml")
 MODEL = "scaler"
 ENVIRONMENT = STACK / "demo.env"
@@ -52,6 +56,30 @@ def start(running: ExitStack, folder: Path) -> Stack:
     running.enter_context(Operator(cluster.operator_kubeconfig, volume, folder / "operator.log", flags))
     cluster.apply(secret_manifest(minio, name="minio"))
     return Stack(cluster, minio, triton)
+
+
+def serve_checkpoint(stack: Stack) -> None:
+    cluster, manifest = stack.cluster, yaml.safe_load((ROOT / CHECKPOINT).read_text())
+    say(f"A classifier is on the Hugging Face Hub. Apply {CHECKPOINT}:")
+    print(yaml.safe_dump({"spec": manifest["spec"]}, sort_keys=False), end="", flush=True)
+    name = manifest["metadata"]["name"]
+
+    def status() -> Status:
+        return Status.model_validate(cluster.get("tm", name).get("status", {}))
+
+    with waiting("Waiting for the operator to pull, convert and prove it"):
+        cluster.apply(manifest)
+        while not ((seen := status()).holds("Ready") or seen.holds("Stalled") or seen.retrying_since):
+            time.sleep(1)
+    ready = seen.condition("Ready")
+    assert ready
+    for line in seen.notes or [f"{ready.reason}: {ready.message}"]:  # without the Hub, the rest still works
+        print(textwrap.fill(line, _WIDTH))
+    if stack.triton and seen.holds("Ready"):
+        answer = stack.triton.infer(name, {"text": np.array([[SENTENCE.encode()]], object)})
+        print(
+            f"Asked {SENTENCE!r}, Triton answers {answer['label'].item().decode()} ({answer['scores'].max():.3f})."
+        )
 
 
 def tell_story(stack: Stack) -> None:
@@ -133,6 +161,7 @@ def main() -> None:
         print("== A real API server, MinIO, Triton and the operator start on loopback.", flush=True)
         with waiting("Starting"):
             stack = start(running, Path(running.enter_context(tempfile.TemporaryDirectory(prefix="demo-"))))
+        serve_checkpoint(stack)
         tell_story(stack)
         if keep:
             stay_up(stack)

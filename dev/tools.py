@@ -78,17 +78,23 @@ def triton_home() -> Path:
     return install_once(f"triton-{PYTHON}", (TRITON_WHEEL,), _install_triton) / "pytriton" / "tritonserver"
 
 
-def triton_environment() -> dict[str, str]:
-    """Triton's Python backend ignores PYTHONPATH: it uses the packages of the first python3 on PATH."""
-    python = install_once(
-        f"python-{PYTHON}", (TRITON_NUMPY, sysconfig.get_path("purelib")), _install_triton_python
-    )
+def triton_environment(only_numpy: bool = False) -> dict[str, str]:
+    """Triton's Python backend ignores PYTHONPATH: it uses the packages of the first python3 on PATH.
+
+    With `only_numpy`, a model has no other package, as in NVIDIA's image. The ONNX stand-in finds its own.
+    """
+    python = install_once(f"python-{PYTHON}", (TRITON_NUMPY,), _install_triton_python)
+    packages = {"STAND_IN_PACKAGES" if only_numpy else "MODEL_PACKAGES": sysconfig.get_path("purelib")}
     first = {"PATH": python / "bin", "LD_LIBRARY_PATH": _libpython_folder()}
     # Otherwise OpenBLAS's threads spin in each of the many processes that import numpy.
-    return {"OPENBLAS_NUM_THREADS": "1"} | {
-        name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
-        for name, folder in first.items()
-    }
+    return (
+        {"OPENBLAS_NUM_THREADS": "1"}
+        | packages
+        | {
+            name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+            for name, folder in first.items()
+        }
+    )
 
 
 def install_once(name: str, pins: tuple[str, ...], install: Callable[[Path, tuple[str, ...]], None]) -> Path:
@@ -129,11 +135,13 @@ def _install_triton(folder: Path, pins: tuple[str, ...]) -> None:
 
 
 def _install_triton_python(folder: Path, pins: tuple[str, ...]) -> None:
-    numpy, main_packages = pins
     venv.create(folder, symlinks=True)
     packages = folder / "lib" / f"python{PYTHON}" / "site-packages"
-    _pip_install(packages, numpy)
-    (packages / "main.pth").write_text(f"{main_packages}\n")  # torch and onnxruntime, behind the old numpy
+    _pip_install(packages, *pins)
+    # Puts torch and onnxruntime behind the old numpy.
+    (packages / "main.pth").write_text(
+        "import os, sys; sys.path += filter(None, [os.getenv('MODEL_PACKAGES')])\n"
+    )
 
 
 def _pip_install(target: Path, *requirements: str) -> None:

@@ -33,7 +33,12 @@ class InferenceError(Exception):
 
 class Triton:
     def __init__(
-        self, repository: Path, folder: Path, mode: Mode = "explicit", flags: Sequence[str] = ()
+        self,
+        repository: Path,
+        folder: Path,
+        mode: Mode = "explicit",
+        flags: Sequence[str] = (),
+        only_numpy: bool = False,
     ) -> None:
         self.repository = repository
         self.port, self.grpc_port, self.metrics_port = free_port(), free_port(), free_port()
@@ -66,7 +71,7 @@ class Triton:
                 *flags,
             ],
             folder / "triton.log",
-            tools.triton_environment(),
+            tools.triton_environment(only_numpy),
         )
 
     def start(self) -> Self:
@@ -127,6 +132,11 @@ class Triton:
 
     def index(self) -> list[dict[str, Any]]:
         return list(self._request("POST", "repository/index").json())
+
+    def executions(self, model: str) -> int:
+        """Counts the batches that a model has run."""
+        stats = self._request("GET", f"{_model_path(model)}/stats").json()["model_stats"]
+        return sum(each["execution_count"] for each in stats)
 
     def config(self, model: str, version: int | None = None) -> dict[str, Any]:
         return dict(self._request("GET", f"{_model_path(model, version)}/config").json())

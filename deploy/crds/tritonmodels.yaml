@@ -142,6 +142,7 @@ spec:
                 - pytorch
                 - onnx
                 - python
+                - text
                 - torch_aoti
                 - tensorrt
                 - custom
@@ -149,6 +150,17 @@ spec:
                 - other
                 type: string
                 description: The model's format. Detected from its files if unset.
+              task:
+                enum:
+                - Embedding
+                - TextClassification
+                - TokenClassification
+                - ImageClassification
+                - ImageEmbedding
+                - Tensors
+                type: string
+                description: What a transformers checkpoint is served for. Detected from its files if unset. Tensors
+                  serves the model's own inputs and outputs.
               exampleInputs:
                 description: Inputs to run the model on, where the file does not reveal them. Named as forward's
                   arguments, or in their order.
@@ -1024,6 +1036,30 @@ spec:
                         type: object
                       maxItems: 64
                       type: array
+                    text:
+                      type: string
+                      description: A text model's input, in place of inputs.
+                    textPair:
+                      type: string
+                      description: Its second text, such as the passage for a query.
+                    label:
+                      type: string
+                      description: The label that is expected.
+                    entities:
+                      items:
+                        properties:
+                          word:
+                            description: The part of the text.
+                            type: string
+                          label:
+                            description: Its label, without B- or I-.
+                            type: string
+                        required:
+                        - word
+                        - label
+                        type: object
+                      type: array
+                      description: All the entities that are expected, in order.
                     file:
                       maxLength: 8192
                       minLength: 1
@@ -1040,9 +1076,9 @@ spec:
                   - name
                   type: object
                   x-kubernetes-validations:
-                  - message: a test needs either file, or both inputs and outputs
-                    rule: has(self.file) != (has(self.inputs) && size(self.inputs) > 0) && has(self.file) != (has(self.outputs)
-                      && size(self.outputs) > 0)
+                  - message: a test needs either file, or both inputs and outputs, or text and what it is to get
+                    rule: has(self.file) != (has(self.text) || has(self.inputs) && size(self.inputs) > 0) && has(self.file)
+                      != (has(self.label) || has(self.entities) || has(self.outputs) && size(self.outputs) > 0)
                 maxItems: 64
                 type: array
               skipChecks:
@@ -1120,6 +1156,7 @@ spec:
                 - pytorch
                 - onnx
                 - python
+                - text
                 - torch_aoti
                 - tensorrt
                 - custom
@@ -1197,6 +1234,30 @@ spec:
                 - maxBatchSize
                 type: object
                 description: The tensors in the published config.
+              conversion:
+                properties:
+                  task:
+                    enum:
+                    - Embedding
+                    - TextClassification
+                    - TokenClassification
+                    - ImageClassification
+                    - ImageEmbedding
+                    - Tensors
+                    type: string
+                    description: What the model is served for.
+                  largestDifference:
+                    description: Between an answer of the original and that of the converted model, on the inputs
+                      that they were compared on.
+                    type: number
+                  preprocessing:
+                    type: string
+                    description: What a client must do to an image.
+                required:
+                - task
+                - largestDifference
+                type: object
+                description: Present if the published version was converted from what the source holds.
               notes:
                 items:
                   type: string

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-BENCHMARKS = ("transfer", "inspection", "scale", "rollout")
+BENCHMARKS = ("transfer", "inspection", "conversion", "scale", "rollout")
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ class Reason(StrEnum):
     CHECKSUM_MISMATCH = "ChecksumMismatch"
     INVALID_ARTIFACT = "InvalidArtifact"
     INVALID_CONFIG = "InvalidConfig"
+    CONVERSION_FAILED = "ConversionFailed"
     INSPECTION_FAILED = "InspectionFailed"
     TEST_FAILED = "TestFailed"
     TRIAL_FAILED = "TrialFailed"

@@ -66,9 +66,13 @@ CASES = {
         new_files={"config.pbtxt": onnx_config(0, [1, 3], [1, 3])},
         never="skipChecks",
     ),
-    "ZipMap": Case(
-        {"model.onnx": graphs.ZIPMAP},
-        "zipmap=False",
+    "a sequence": Case(
+        {
+            "model.onnx": graphs.onnx_file(
+                "g (float[N,3] x) => (seq(float[N,3]) y) { y = SequenceConstruct(x) }"
+            )
+        },
+        "Export the model with tensors of ordinary types",
         new_files={"model.onnx": graphs.DOUBLES},
         never="skipChecks",
     ),

@@ -91,6 +91,8 @@ class Probe:
             lacking = {
                 model for theirs in others for model, number in theirs.items() if mine.get(model, 0) < number
             }
+            # A text model's hidden network may be on one pod for a trial, so only a failure counts.
+            lacking = {model for model in lacking if model[0] != "." or model in failed}
         if lacking or len(others) == len(answers):
             self._last["heard"] = time.time()
             return (
@@ -113,9 +115,9 @@ class Probe:
 
 
 def _served(index: list[dict[str, Any]], failing: list[str]) -> dict[str, int]:
-    """Gives each model's highest version that is ready. A name that starts with a dot is a trial's."""
+    """Gives each model's highest version that is ready, trials aside."""
     ready = (row for row in index if row.get("state") == "READY" and row["name"] not in failing)
-    return dict(sorted((row["name"], int(row["version"])) for row in ready if row["name"][0] != "."))
+    return dict(sorted((row["name"], int(row["version"])) for row in ready if row["name"][:7] != ".trial-"))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -5,10 +5,11 @@ axis is dynamic, and refuses a config whose names, types or shapes differ from t
 """
 
 import json
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import triton_python_backend_utils as pb_utils
 
 DEFAULT_MAX_BATCH_SIZE = 4
@@ -16,6 +17,9 @@ RENAMED_TYPES = {"float": "FP32", "float16": "FP16", "double": "FP64"}
 
 
 def open_session(config):
+    sys.path += filter(None, [os.getenv("STAND_IN_PACKAGES")])
+    import onnxruntime  # late: a whole config is completed in another process without it
+
     path = Path(pb_utils.get_model_dir(), config.get("default_model_filename") or "model.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

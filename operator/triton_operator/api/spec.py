@@ -43,11 +43,25 @@ class Format(StrEnum):
     PYTORCH = "pytorch"
     ONNX = "onnx"
     PYTHON = "python"
+    TEXT = "text"
     TORCH_AOTI = "torch_aoti"
     TENSORRT = "tensorrt"
     CUSTOM = "custom"
     ENSEMBLE = "ensemble"
     OTHER = "other"
+
+
+class ModelTask(StrEnum):
+    EMBEDDING = "Embedding"
+    TEXT_CLASSIFICATION = "TextClassification"
+    TOKEN_CLASSIFICATION = "TokenClassification"
+    IMAGE_CLASSIFICATION = "ImageClassification"
+    IMAGE_EMBEDDING = "ImageEmbedding"
+    TENSORS = "Tensors"
+
+    @property
+    def takes_text(self) -> bool:
+        return self in (ModelTask.EMBEDDING, ModelTask.TEXT_CLASSIFICATION, ModelTask.TOKEN_CLASSIFICATION)
 
 
 class Versioning(StrEnum):
@@ -141,6 +155,8 @@ class Spec(ApiModel):
     """How many versions stay in the repository and are served, and how many revisions can be restored."""
     format: Format | None = None
     """The model's format. Detected from its files if unset."""
+    task: ModelTask | None = None
+    """What a transformers checkpoint is served for. Detected from its files if unset. Tensors serves the model's own inputs and outputs."""  # noqa: E501
     example_inputs: list[Tensor] = Field(default=[], max_length=64)
     """Inputs to run the model on, where the file does not reveal them. Named as forward's arguments, or in their order."""  # noqa: E501
     dynamic_batching: bool | None = None
@@ -175,6 +191,14 @@ class Spec(ApiModel):
         return self.versioning is Versioning.SOURCE
 
     @property
+    def leaves_format_open(self) -> bool:
+        """Nothing says that the source's files are to be served as they are."""
+        chosen = {"backend", "platform", "defaultModelFilename", "default_model_filename"} & (
+            self.config or {}
+        ).keys()
+        return self.format in (None, Format.TEXT) and not chosen
+
+    @property
     def versions_kept(self) -> int:
         """How many versions stay in the repository, if the source has one."""
         return 1 if self.mirrors else self.retain_versions
@@ -187,7 +211,7 @@ class Spec(ApiModel):
     @property
     def first_test_inputs(self) -> list[Tensor]:
         """The inputs of the first test that is typed out, which can stand in for examples."""
-        return next((test.inputs for test in self.tests if test.inputs), [])
+        return next((test.in_tensors().inputs for test in self.tests if not test.file), [])
 
     def source_of(self, uri: str) -> Source:
         """Describes another object, which is read with the source's endpoint and credentials."""

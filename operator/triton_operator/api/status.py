@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from triton_operator.api.base import ApiModel
-from triton_operator.api.spec import Format
+from triton_operator.api.spec import Format, ModelTask
 
 
 class StatusModel(ApiModel):
@@ -44,6 +44,15 @@ class SignatureStatus(StatusModel):
     """What an answer holds."""
     max_batch_size: int
     """The most rows in a request; 0 if Triton does not batch."""
+
+
+class ConversionStatus(StatusModel):
+    task: ModelTask
+    """What the model is served for."""
+    largest_difference: float
+    """Between an answer of the original and that of the converted model, on the inputs that they were compared on."""
+    preprocessing: str | None = None
+    """What a client must do to an image."""
 
 
 class Servers(StatusModel):
@@ -111,6 +120,8 @@ class Status(StatusModel):
     """The size of the published version and the files beside it."""
     signature: SignatureStatus | None = None
     """The tensors in the published config."""
+    conversion: ConversionStatus | None = None
+    """Present if the published version was converted from what the source holds."""
     notes: list[str] | None = None
     """What inspection and the trial concluded, and why."""
     url: str | None = None

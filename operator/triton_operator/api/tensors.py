@@ -1,5 +1,6 @@
 """Tensors as plain data: example inputs, and the inputs and expected outputs of tests."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -16,7 +17,8 @@ DataType = Literal[
 ]  # fmt: skip
 Element = Annotated[Any, WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})]
 
-_FILE_OR_TENSORS = "a test needs either file, or both inputs and outputs"
+_FILE_OR_TENSORS = "a test needs either file, or both inputs and outputs, or text and what it is to get"
+ENTITIES = "entities"
 
 
 class Tensor(ApiModel):
@@ -61,14 +63,39 @@ class Tensor(ApiModel):
         return bool(lowest <= value < lowest + span and value == int(value))
 
 
+class Entity(ApiModel):
+    word: str
+    """The part of the text."""
+    label: str
+    """Its label, without B- or I-."""
+
+
+def same_entities(expected: str, actual: str, tolerance: float) -> bool:
+    """Compares two JSON lists of entities, in the keys that the expected ones have."""
+
+    def agree(wanted: Any, got: Any) -> bool:
+        return bool(abs(wanted - got) <= tolerance if isinstance(wanted, float) else wanted == got)
+
+    try:
+        pairs = zip(json.loads(expected), json.loads(actual), strict=True)
+        return all(agree(value, got[key]) for wanted, got in pairs for key, value in wanted.items())
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return False
+
+
+def _one_text(name: str, text: str | None) -> list[Tensor]:
+    return [] if text is None else [Tensor(name=name, data_type="BYTES", shape=[1, 1], data=[text])]
+
+
 class ModelTest(ApiModel):
     """A request and the answer that it must get."""
 
     model_config = ConfigDict(
         json_schema_extra=cel(
             (
-                "has(self.file) != (has(self.inputs) && size(self.inputs) > 0)"
-                " && has(self.file) != (has(self.outputs) && size(self.outputs) > 0)",
+                "has(self.file) != (has(self.text) || has(self.inputs) && size(self.inputs) > 0)"
+                " && has(self.file) != (has(self.label) || has(self.entities)"
+                " || has(self.outputs) && size(self.outputs) > 0)",
                 _FILE_OR_TENSORS,
             )
         )
@@ -80,6 +107,14 @@ class ModelTest(ApiModel):
     """The request. Every input needs data."""
     outputs: list[Tensor] = Field(default=[], max_length=64)
     """Expected outputs; others are ignored. Without data, only the type and shape are compared."""
+    text: str | None = None
+    """A text model's input, in place of inputs."""
+    text_pair: str | None = None
+    """Its second text, such as the passage for a query."""
+    label: str | None = None
+    """The label that is expected."""
+    entities: list[Entity] | None = None
+    """All the entities that are expected, in order."""
     file: str | None = Field(default=None, min_length=1, max_length=uri.MAX_LENGTH)
     """An .npz of inputs and expected outputs by name, in place of both: a path in the source, or a URI in the source's store that is read with the source's credentials."""  # noqa: E501
     tolerance: float = Field(default=1e-4, ge=0)
@@ -89,9 +124,20 @@ class ModelTest(ApiModel):
     def has_uri(self) -> bool:
         return "://" in (self.file or "")
 
+    def in_tensors(self) -> Self:
+        """Gives the same test with its texts, label and entities as tensors."""
+        listed = None if self.entities is None else [each.model_dump() for each in self.entities]
+        entities = None if listed is None else json.dumps(listed, ensure_ascii=False)
+        tensors = {
+            "inputs": [*self.inputs, *_one_text("text", self.text), *_one_text("text_pair", self.text_pair)],
+            "outputs": [*self.outputs, *_one_text("label", self.label), *_one_text(ENTITIES, entities)],
+        }
+        return self.model_copy(update=tensors | dict.fromkeys(("text", "text_pair", "label", "entities")))
+
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if not bool(self.inputs) == bool(self.outputs) == (self.file is None):
+        asks = bool(self.inputs) or self.text is not None
+        if not asks == bool(self.in_tensors().outputs) == (self.file is None):
             raise ValueError(_FILE_OR_TENSORS)
         if self.has_uri and not re.fullmatch(uri.PATTERN, self.file or ""):
             raise ValueError(
@@ -122,6 +168,7 @@ class ModelTest(ApiModel):
         inexact = expected.data_type.startswith(("FP", "BF"))
         for index, (wanted, got) in enumerate(zip(expected.data, actual.data or (), strict=True)):
             close = inexact and abs(got - wanted) <= self.tolerance * max(1, abs(wanted)) < math.inf
+            close = close or (expected.name == ENTITIES and same_entities(wanted, got, self.tolerance))
             both_nan = inexact and math.isnan(got) and math.isnan(wanted)
             if not (close or both_nan) and got != wanted:
                 return f"has {got!r} at index {index}, expected {wanted!r}"

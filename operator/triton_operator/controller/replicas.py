@@ -8,6 +8,7 @@ from contextlib import suppress
 from triton_operator.controller.containers import Container
 from triton_operator.controller.kube import ApiError, Json, Kube
 from triton_operator.repository.files import write_atomically
+from triton_operator.repository.network_folders import model_of
 from triton_operator.repository.volume import Volume
 from triton_operator.serving.errors import Unreachable
 from triton_operator.serving.fleet import Fleet
@@ -126,7 +127,9 @@ class ReplicaMonitor:
         if states != self._states:
             return None
         return {
-            model for url, served in now.items() for model, _ in (served or set()) ^ (before[url] or set())
+            model_of(model)
+            for url, served in now.items()
+            for model, _ in (served or set()) ^ (before[url] or set())
         }
 
 

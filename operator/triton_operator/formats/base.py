@@ -81,6 +81,8 @@ class FormatManager(TritonModelStorageManager):
     """The module of `inspection` that runs the model in the sandbox. Empty if only Triton can run it."""
     library: ClassVar[str] = ""
     """What the inspector imports. Formats with the same library share a sandbox process."""
+    recorded_requests: ClassVar[str] = ""
+    """The file of a version that holds the requests for its trial, with their answers."""
     records_inputs: ClassVar[bool] = False
     """The file has the shapes of one example, and the model may take others too."""
     completes_config: ClassVar[bool] = False

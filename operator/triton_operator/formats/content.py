@@ -26,10 +26,13 @@ class Content(Enum):
         f"a state dict or a pickled module (torch.save), not TorchScript. {_EXPORT} "
         "Or put a state dict, as model.pt, beside a model.py that defines the module."
     )
-    SAFETENSORS = f"a safetensors file, which holds weights but no model. {_EXPORT}"
+    SAFETENSORS = (
+        "a safetensors file, which holds weights but no model. Point source.uri at the whole folder that "
+        f"save_pretrained wrote, if there is one. Otherwise: {_EXPORT}"
+    )
     EXPORTED_PROGRAM = (
-        "a torch.export archive, which Triton cannot load. Compile the program with "
-        "torch._inductor.aoti_compile_and_package, or export it to ONNX."
+        "a torch.export archive, which Triton cannot load. To have it converted, upload it alone and name no "
+        "format or backend. Or compile the program with torch._inductor.aoti_compile_and_package."
     )
     TRUNCATED = "a truncated or damaged zip archive, so not a whole PyTorch file. Upload it again."
     LFS_POINTER = "a Git LFS pointer, not the file itself. Run git lfs pull, and upload it again."

@@ -77,10 +77,10 @@ def _advice(candidate: Candidate) -> str:
     there = f" Or point source.uri at {nested[0]}, or at its folder." if nested else ""
     if "config.json" in candidate.top and any(map(_CHECKPOINT.fullmatch, candidate.top)):
         return (
-            "The source is a Hugging Face checkpoint, which Triton cannot load as it is. Export it with "
-            f"torch.jit.trace or `optimum-cli export onnx`, or add a model.py for the Python backend.{there}"
+            "The source is a Hugging Face checkpoint. It is converted only if it has no config.pbtxt or numbered "
+            f"folder, and the spec names no backend. Remove those, or add a model.py for the Python backend.{there}"
         )
     return (
-        f"No model was recognised among {some_names(candidate.files)}. Upload a TorchScript, ONNX or TensorRT "
-        f"file or a model.py, or set spec.format and name the backend in spec.config.{there}"
+        f"No model was recognised among {some_names(candidate.files)}. Upload a checkpoint, a TorchScript, ONNX "
+        f"or TensorRT file or a model.py, or set spec.format and name the backend in spec.config.{there}"
     )

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
-from triton_operator.api.tensors import Tensor
+from triton_operator.api.tensors import ENTITIES, Tensor, same_entities
 from triton_operator.inspection.failures import SKIP_RUN, failed
 from triton_operator.limits import MIB
 
@@ -111,6 +111,8 @@ def _difference(ours: Packed, theirs: Packed, tolerance: float) -> str | None:
             math.isclose(got, wanted, rel_tol=tolerance, abs_tol=tolerance * scale + _NOISE)
             or (math.isnan(got) and math.isnan(wanted))
         ):
+            continue
+        if ours.name == ENTITIES and same_entities(wanted, got, tolerance):
             continue
         spare -= got != wanted
         if spare < 0:

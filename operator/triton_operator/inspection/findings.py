@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
-from triton_operator.api.tensors import DataType
+from triton_operator.api.tensors import DataType, Tensor
 
 VARIABLE = -1
 GATHERED_ROWS = 16
@@ -30,6 +30,11 @@ class Example(Port):
     """An input to run a model on. Sizes are guessed for variable axes, and values made up if it has none."""
 
     data: tuple[Any, ...] | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        data = None if tensor.data is None else tuple(tensor.data)
+        return cls(tensor.name, "STRING" if tensor.is_text else tensor.data_type, tuple(tensor.shape), data)
 
 
 class Batching(StrEnum):

@@ -122,6 +122,10 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
     )
 
 
+def examples_for(loaded: Loaded, given: Sequence[Example]) -> list[Example]:
+    return _examples(list(map(_port, loaded.session.get_inputs())), given)
+
+
 def _in_training_mode(path: Path) -> bool:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(_TRAINING_MODE) >= 0
@@ -137,7 +141,7 @@ def _require_tensors(nodes: Sequence[Any]) -> None:
         if node.type not in (*_DATA_TYPES, "tensor(bfloat16)"):
             raise invalid_artifact(
                 f"{node.name!r} is {node.type}, which Triton cannot load. Export the model with tensors of "
-                "ordinary types (for scikit-learn, with zipmap=False)."
+                "ordinary types."
             )
 
 

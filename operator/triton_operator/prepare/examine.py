@@ -11,7 +11,7 @@ from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, shortened
 from triton_operator.formats.declared import declared_config
 from triton_operator.formats.registry import manager_for
-from triton_operator.inspection.findings import Batching, Findings
+from triton_operator.inspection.findings import Batching, Example, Findings
 from triton_operator.inspection.npz import AnyTest
 from triton_operator.limits import Limits
 from triton_operator.managers import fit
@@ -23,8 +23,9 @@ from triton_operator.modelconfig.syntax import placeholders
 from triton_operator.prepare.configure import Rows, configure
 from triton_operator.prepare.file_checks import check_files, notes_on_alternatives
 from triton_operator.prepare.first_run import first_run, first_test
-from triton_operator.prepare.inspector import Inspector, example_from
+from triton_operator.prepare.inspector import Inspector
 from triton_operator.prepare.interface import choose_rows, inherit_findings
+from triton_operator.repository.files import copy_file
 from triton_operator.repository.record import Revision
 from triton_operator.sandbox.runner import Sandbox
 
@@ -81,11 +82,11 @@ def examine(
     inspector = Inspector(model, format, content_digest, cache, scratch, sandbox, limits, cancel)
     run = first_run(inspector, manager, spec, declared, published, bundled=bundled_config is not None)
     findings, key = (None, None) if isinstance(run, str) else run
-    notes = (
-        list(findings.notes)
-        if findings
-        else [f"Not run before publishing: {run}. Any spec.tests run on Triton."]
-    )
+    notes = list(findings.notes) if findings else []
+    if not (findings or manager.recorded_requests):
+        notes.append(f"Not run before publishing: {run}. Any spec.tests run on Triton.")
+    if exchanges and manager.recorded_requests:
+        copy_file(folder / manager.recorded_requests, exchanges, cancel)
     if Check.CONFIG not in spec.skip_checks:
         notes += [*notes_on_alternatives(model_dir, name, limits), *_notes_on_placeholders(declared)]
 
@@ -127,7 +128,7 @@ def examine(
         if len(here) < len(tests):
             notes.append("The spec.tests that give an optional input run only on Triton.")
         if exchanges and checked:
-            given = [example_from(tensor) for tensor in spec.example_inputs] or first_test(spec)
+            given = [Example.of(tensor) for tensor in spec.example_inputs] or first_test(spec)
             inspector.record(findings, modelconfig.render(effective), given, exchanges)
         if manager.needs_wrapping(model, findings):
             replaced[manager.main_file(declared)] = inspector.wrap(findings)

@@ -16,7 +16,7 @@ from triton_operator.managers import fit
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.proto import type_name
 from triton_operator.prepare.configure import stated_batch_size
-from triton_operator.prepare.inspector import Inspector, example_from
+from triton_operator.prepare.inspector import Inspector
 from triton_operator.repository.record import Revision
 
 # Loading and running a model takes a few times the size of its files.
@@ -75,7 +75,7 @@ def _why_not_run(
 def _inspect(
     inspector: Inspector, manager: FormatManager, spec: Spec, declared: ModelConfig, bundled: bool
 ) -> tuple[Findings, str]:
-    examples = [example_from(tensor) for tensor in spec.example_inputs]
+    examples = [Example.of(tensor) for tensor in spec.example_inputs]
     hints = [] if examples else _hints(spec, declared, bundled)
     findings, key = inspector.inspect(examples, hints)
     traced = manager.records_inputs and not findings.used_hints
@@ -121,4 +121,4 @@ def _hints(spec: Spec, declared: ModelConfig, bundled: bool) -> list[Example]:
 
 
 def first_test(spec: Spec) -> list[Example]:
-    return [example_from(tensor) for tensor in spec.first_test_inputs]
+    return [Example.of(tensor) for tensor in spec.first_test_inputs]

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from triton_operator.api.spec import Format
-from triton_operator.api.tensors import ModelTest, Tensor
+from triton_operator.api.tensors import ModelTest
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
 from triton_operator.inspection.failures import failed
@@ -27,11 +27,6 @@ from triton_operator.sandbox.tasks import Task
 
 # Raised whenever the probes look for something new, so that no earlier findings are used.
 _PROBES = 3
-
-
-def example_from(tensor: Tensor) -> Example:
-    data = None if tensor.data is None else tuple(tensor.data)
-    return Example(tensor.name, "STRING" if tensor.is_text else tensor.data_type, tuple(tensor.shape), data)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class LocalCopies:
         for path, entry in origin.files.items():
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             (root / path).symlink_to(self.path(entry.digest))
-        return SourceTree(root, origin.files, origin.folders, origin.single_object)
+        return SourceTree(root, origin.files, origin.folders, origin.single_object, origin.conversion)
 
     def _complete(self, origin: Origin, cancel: Cancellation) -> bool:
         digests = {entry.digest for entry in origin.files.values()} - self._live.keys()

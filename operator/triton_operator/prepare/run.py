@@ -1,4 +1,4 @@
-"""The heavy step: fetch, arrange, inspect, build the config and test, all in staging.
+"""The heavy step: fetch, convert, arrange, inspect, build the config and test, all in staging.
 
 It takes and returns plain values, so that it runs in the operator's process or in a Job.
 """
@@ -16,6 +16,7 @@ from triton_operator.formats.layout import arrange
 from triton_operator.formats.references import callees
 from triton_operator.limits import Limits
 from triton_operator.modelconfig import borrowed_files, lenient_parse, members, read_text
+from triton_operator.prepare.convert import Converter
 from triton_operator.prepare.examine import Examined, examine
 from triton_operator.prepare.known_content import with_known_digests
 from triton_operator.prepare.numbering import number_versions
@@ -85,9 +86,11 @@ def prepare(
         return _Preparation(request, None, sandbox, cancel, downloaded=False).run()
 
     local = LocalCopies(store, request.published, frozenset(request.damaged))
-    if tree := local.view(listing.fingerprint, view, cancel):
+    converter = Converter(store, request.spec, request.limits, request.published, local, sandbox, cancel)
+    if (tree := local.view(listing.fingerprint, view, cancel)) and converter.suits(tree):
         with suppress(CopyDiffers):
             return _Preparation(request, tree, sandbox, cancel, downloaded=False).run()
+    converter.screen(listing, access)
     tree = fetch(
         source,
         access,
@@ -98,7 +101,7 @@ def prepare(
         progress=progress,
         cancel=cancel,
     )
-    return _Preparation(request, tree, sandbox, cancel, downloaded=True).run()
+    return _Preparation(request, converter.convert(tree), sandbox, cancel, downloaded=True).run()
 
 
 class _Preparation:
@@ -133,6 +136,7 @@ class _Preparation:
         numbers = number_versions(digests, request.spec.version, request.last, layout.keeps_numbers)
         origin = request.listing.fingerprint if request.listing else None
         tree = self._tree
+        pulled = Origin(tree.files, tree.folders, tree.single_object, tree.conversion)
         draft = Revision(
             format=layout.format,
             config="",
@@ -142,7 +146,7 @@ class _Preparation:
             },
             shared=self._entries(layout.shared),
             origin=origin,
-            origins={origin: Origin(tree.files, tree.folders, tree.single_object)} if origin else {},
+            origins={origin: pulled} if origin else {},
         )
 
         *older, self._number = (numbers[number] for number in layout.served)
@@ -249,12 +253,25 @@ class _Preparation:
             versions={n: replace(each, mixes_rows=examined.mixes_rows) for n, each in draft.versions.items()},
             members=members_of(examined.config, self._request.name),
             callees=callees(config, self._tree, newest) if layout.format is Format.PYTHON else (),
-            notes=(*examined.notes, *layout.notes, *self._notes_on_number(draft)),
+            notes=(
+                *self._notes_on_conversion(),
+                *examined.notes,
+                *layout.notes,
+                *self._notes_on_number(draft),
+            ),
             inspection_key=examined.inspection_key,
             architecture=examined.architecture,
         )
         return Prepared(
             revision, staged, generated=layout.config is None, own_policy=(layout.latest or 0) > 1
+        )
+
+    def _notes_on_conversion(self) -> list[str]:
+        done = self._tree.conversion
+        return (
+            [*done.notes, f"The largest difference from the original was {done.difference:.2g}."]
+            if done
+            else []
         )
 
     def _notes_on_number(self, draft: Revision) -> list[str]:

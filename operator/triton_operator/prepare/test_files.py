@@ -14,7 +14,7 @@ from triton_operator.repository import files, stored_tests
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sources.access import Access
-from triton_operator.sources.fetch import fetch_object
+from triton_operator.sources.fetch import fetch_some
 from triton_operator.sources.listing import Listing
 
 
@@ -34,7 +34,8 @@ def pull_test_files(
             raise test.too_large()
         folder = store.staging / "test-file"
         store.discard(folder)
-        _keep(test, fetch_object(spec.source_of(uri), access, listing, folder, cancel), cancel)
+        root = fetch_some(spec.source_of(uri), access, listing, listing.files, folder, cancel)
+        _keep(test, root / listing.files[0].path, cancel)
 
 
 def copy_test_files(store: ModelStore, spec: Spec, tree: SourceTree | None, cancel: Cancellation) -> None:

@@ -18,7 +18,7 @@ from triton_operator.repository import stored_tests
 from triton_operator.repository.record import Record, Revision
 from triton_operator.rollout.callees import absent_callee, waiting_for
 from triton_operator.rollout.ensembles import members_below, tests_fit
-from triton_operator.rollout.leftovers import end_trials
+from triton_operator.rollout.leftovers import end_trials, retire_networks
 from triton_operator.rollout.publisher import WithdrawalDelayed
 from triton_operator.serving.loading import NotNoticed
 
@@ -57,6 +57,7 @@ def tidy_up(resource: TritonModel, env: Environment, seen: Observation) -> Outco
     if not seen.source_error:
         env.runtime.debounce.forget(env.store.name)
         discard_staging(env)
+        env.store.discard(env.store.conversion)
         env.store.attempts.unlink(missing_ok=True)
     return replace(outcome_of(resource, seen), up_to_date=True)
 
@@ -133,6 +134,7 @@ def wrap_up(resource: TritonModel, env: Environment, outcome: Outcome) -> None:
     with suppress(OSError, StallingError):  # whatever is wrong with the volume is in the outcome already
         if not env.store.prepared.exists():
             end_trials(env.store, env.runtime.fleet)
+            retire_networks(env.store, env.runtime.fleet)
         record = env.store.read() if env.runtime.volume.members_of(env.store.name) else None
         # Tests that fail may be waiting for a member's update. Those of any other refused edit must not block one.
         usable = not outcome.error or outcome.error.reason is Reason.TEST_FAILED

@@ -13,7 +13,7 @@ from triton_operator.repository.journal import WHOLE
 from triton_operator.repository.record import CONFIG, Record
 from triton_operator.repository.store import ModelStore
 from triton_operator.rollout.ensembles import protect_ensembles
-from triton_operator.rollout.leftovers import end_trials, unload_eventually
+from triton_operator.rollout.leftovers import end_trials, retire_networks, unload_eventually
 from triton_operator.rollout.removal import safe_removal
 
 
@@ -46,7 +46,7 @@ def _left_traces(resource: TritonModel, store: ModelStore, control_plane: Contro
             return False
         raise
     return not ownership.rival(resource, record, control_plane) and bool(
-        record or store.staging.exists() or store.tests.exists()
+        record or any(folder.exists() for folder in (store.staging, store.tests, store.conversion))
     )
 
 
@@ -74,6 +74,7 @@ def _let_go(resource: TritonModel, env: Environment) -> None:
     store.discard(store.staging)
     if not record or record.owner == resource.metadata.owner or not record.revisions:
         store.forget()
+    retire_networks(store, runtime.fleet)
 
 
 def _hand_over(resource: TritonModel, record: Record, store: ModelStore, control_plane: ControlPlane) -> bool:

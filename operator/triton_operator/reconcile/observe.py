@@ -147,7 +147,11 @@ def read_source(
     spec, source = resource.spec, resource.spec.source
     secret = control_plane.secret(source.secret_ref.name) if source and source.secret_ref else None
     access = resolve_access(source, secret, policy) if source else None
-    listing = list_source(source, access, limits, cancel) if source and access else None
+    listing = (
+        list_source(source, access, limits, cancel, lean=spec.leaves_format_open)
+        if source and access
+        else None
+    )
     test_files = {}
     first = source
     for uri in sorted({test.file for test in spec.tests if test.file and test.has_uri}):

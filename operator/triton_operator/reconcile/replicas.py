@@ -18,6 +18,7 @@ from triton_operator.reconcile.environment import Environment
 from triton_operator.reconcile.observe import Observation, is_deployed
 from triton_operator.reconcile.outcome import Activity, Outcome
 from triton_operator.reconcile.retries import SOON_SECONDS
+from triton_operator.repository import network_folders
 from triton_operator.repository.record import Record, Revision, spec_digest
 from triton_operator.repository.survey import compare
 from triton_operator.serving.count import ReplicaCount, sum_up
@@ -47,6 +48,8 @@ def check_served(resource: TritonModel, env: Environment, outcome: Outcome, *, l
         revision = record.rollout.target
         deployed = is_deployed(env.store, revision)
     safe = load and deployed and not record.rollout
+    if safe:
+        network_folders.provide(env.store, revision, env.cancel)
     count = _converge(resource, env, fleet, revision, env.cancel, load=safe) if fleet else None
     return replace(outcome, published=revision, deployed=deployed, replicas=count)
 

@@ -49,6 +49,7 @@ POLICIES = {
     Reason.INVALID_ARTIFACT: Policy(Retry.SOON, Source.REFUSED, remembered=True),
     Reason.LIMIT_EXCEEDED: Policy(Retry.AT_INTERVAL, Source.REFUSED, remembered=True),
     Reason.INVALID_CONFIG: Policy(Retry.SOON, remembered=True),
+    Reason.CONVERSION_FAILED: Policy(Retry.SOON, remembered=True),
     Reason.INSPECTION_FAILED: Policy(Retry.SOON, remembered=True),
     Reason.TEST_FAILED: Policy(Retry.SOON, remembered=True),
     Reason.TRIAL_FAILED: Policy(Retry.SOON, remembered=True),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from triton_operator.api.resource import TritonModel
 from triton_operator.api.status import (
     Condition,
+    ConversionStatus,
     HistoryEntry,
     HistorySource,
     Progress,
@@ -229,7 +230,15 @@ def _content(revision: Revision) -> dict[str, Any]:
 
     version = revision.versions[revision.number]
     signature = signature_of(lenient_parse(revision.config))
+    origin = revision.origins.get(version.origin or "")
+    conversion = origin and origin.conversion
     return {
+        "conversion": conversion
+        and ConversionStatus(
+            task=conversion.task,
+            largest_difference=float(f"{conversion.difference:.2g}"),
+            preprocessing=conversion.preprocessing,
+        ),
         "format": revision.format,
         "version": revision.number,
         "versions": sorted(revision.versions),

@@ -12,6 +12,7 @@ from triton_operator.api.spec import Format, Spec
 from triton_operator.errors import Reason, StallingError
 from triton_operator.modelconfig import lenient_parse, served_versions
 from triton_operator.repository.digest import FileEntry, hash_value
+from triton_operator.repository.tree import Conversion
 
 FORMAT_VERSION = 2
 CONFIG = "config.pbtxt"
@@ -43,11 +44,12 @@ def with_marker(config: str, marker: str | None) -> str:
 
 @dataclass(frozen=True)
 class Origin:
-    """A source's files as they were pulled, from which it can be rebuilt without a download."""
+    """A source's files as they were pulled or converted, from which it can be rebuilt without a download."""
 
     files: Files
     folders: tuple[str, ...] = ()
     single_object: bool = False
+    conversion: Conversion | None = None
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class ModelStore:
         # By digest, the files that a revert or a rollback needs and that are not live.
         self.originals = self.state / "originals" / name
         self.inspections = self.state / "inspections"
+        # A conversion that is not published yet. It outlasts a refusal, which clears staging.
+        self.conversion = self.state / "conversions" / name
         self.tests = self.state / "tests" / name
         self.attempts = self.state / "attempts" / f"{name}.json"
         self._record = self.state / "records" / f"{name}.json"
@@ -77,6 +79,7 @@ class ModelStore:
     def forget(self) -> None:
         self.discard(self.originals)
         self.discard(self.tests)
+        self.discard(self.conversion)
         self.attempts.unlink(missing_ok=True)
         self._record.unlink(missing_ok=True)
         files.flush(self._record.parent)
@@ -97,16 +100,20 @@ class ModelStore:
             os.rename(folder, trash)
             shutil.rmtree(trash, ignore_errors=True)
 
-    def take_down(self, destination: Path, *, placeholder: bool) -> None:
-        """A polling Triton that sees a root entry vanish mid-scan unloads every model: leave it a file."""
+    def take_down(self, destination: Path, *, placeholder: bool, name: str | None = None) -> None:
+        """Moves the model's directory, or the one of that name, out of the repository.
+
+        A polling Triton that sees a root entry vanish mid-scan unloads every model, so it is left a file.
+        """
+        live = self.repository / (name or self.name)
         self.with_room(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
         if placeholder:
             self.with_room(destination.touch)
-            if not files.exchange(destination, self.live):
+            if not files.exchange(destination, live):
                 destination.unlink()
                 placeholder = False
         if not placeholder:
-            os.rename(self.live, destination)
+            os.rename(live, destination)
         files.flush(self.repository)
 
     def prune_originals(self, record: Record) -> None:

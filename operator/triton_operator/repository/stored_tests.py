@@ -20,7 +20,9 @@ def path_of(store: ModelStore, file: str) -> Path:
 
 
 def with_files(store: ModelStore, tests: Sequence[ModelTest]) -> tuple[AnyTest, ...]:
-    return tuple(FileTest(test, path_of(store, test.file)) if test.file else test for test in tests)
+    return tuple(
+        FileTest(test, path_of(store, test.file)) if test.file else test.in_tensors() for test in tests
+    )
 
 
 def lacks_files(store: ModelStore, tests: Sequence[ModelTest]) -> bool:

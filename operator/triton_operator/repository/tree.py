@@ -3,7 +3,23 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_operator.api.spec import ModelTask
 from triton_operator.repository.digest import FileEntry
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How some of a tree's files were made from the source's. It is part of the record."""
+
+    key: str
+    """Identifies the source's content and what was done to it."""
+    choices: str
+    """Identifies what the spec said about that."""
+    files: tuple[str, ...]
+    task: ModelTask
+    difference: float
+    notes: tuple[str, ...] = ()
+    preprocessing: str | None = None
 
 
 @dataclass(frozen=True)
@@ -16,6 +32,7 @@ class SourceTree:
     """Folders that the source declares, which may be empty."""
     single_object: bool = False
     """The URI named this one file, so its name says little about its role."""
+    conversion: Conversion | None = None
 
 
 @dataclass(frozen=True)

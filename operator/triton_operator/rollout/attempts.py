@@ -85,7 +85,7 @@ class Attempts:
     def watching(self, load: str, replica: Replica, *, outlasts_call: bool = False) -> Iterator["_Attempt"]:
         """Surrounds a load and the requests that follow it. One that `outlasts_call` stays counted after a timeout."""
         try:
-            yield _Attempt(self, load, replica)
+            yield _Attempt(self, load, replica, alone=self.suspect is not None)
         except Down as error:
             if load not in self._stored.unfinished:
                 raise
@@ -126,18 +126,18 @@ class Attempts:
         self._stored = stored
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attempt:
     attempts: Attempts
     load: str
     replica: Replica
-
-    @property
-    def alone(self) -> bool:
-        return self.attempts.suspect is not None
+    alone: bool
+    _started: bool = False
 
     def start(self) -> None:
-        self.attempts.started(self.load, self.replica)
+        if not self._started:  # a text model and its network are one attempt
+            self.attempts.started(self.load, self.replica)
+        self._started = True
 
 
 def _answers(replica: Replica) -> bool:

@@ -206,7 +206,10 @@ def tests_fit(tests: Iterable[AnyTest], ensemble: Revision) -> bool:
         {each.name: each.data_type for each in side} for side in (signature.inputs, signature.outputs)
     )
     try:
-        typed = [test.for_model(inputs, outputs) if isinstance(test, FileTest) else test for test in tests]
+        typed = [
+            test.for_model(inputs, outputs) if isinstance(test, FileTest) else test.in_tensors()
+            for test in tests
+        ]
     except (StallingError, FileNotFoundError):
         return False
     return all(

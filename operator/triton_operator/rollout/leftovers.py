@@ -1,23 +1,52 @@
-"""Clears away finished trials, and unloads what a replica kept because it was away when it should have let go."""
+"""Clears away finished trials and unused networks, and unloads what a replica kept while it was away."""
 
-from triton_operator.repository import trial_folders
+import time
+from contextlib import suppress
+
+from triton_operator.errors import StallingError
+from triton_operator.repository import network_folders, trial_folders
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.volume import Volume
 from triton_operator.serving.fleet import Fleet
 
 # Holds an empty file for each removed directory that a replica may still be serving.
 _UNLOADS = "unloads"
+# A version that was replaced still answers the requests that it had queued, and Triton does not show for how long.
+DRAIN_SECONDS = 30.0
 
 
 def end_trials(store: ModelStore, fleet: Fleet | None, keep: frozenset[str] = frozenset()) -> None:
     """Unloads and removes a model's trials. One that is loading stays: without its files it could hang the server."""
     for name in set(trial_folders.by_model(store.repository).get(store.name, ())) - keep:
-        if fleet and fleet.is_loading(name):
-            continue
-        if fleet:
-            fleet.unload(name)
+        _remove(store, fleet, name)
+
+
+def retire_networks(store: ModelStore, fleet: Fleet | None) -> None:
+    """Unloads and removes a model's networks that no version has needed for a while."""
+    present = network_folders.by_model(store.repository).get(store.name)
+    if not present:
+        return
+    record = store.read()
+    revisions = record.revisions if record else []
+    if store.exists() and not (revisions and time.time() - store.live.stat().st_ctime > DRAIN_SECONDS):
+        return  # or it is served without a record, as after deletionPolicy: Retain
+    needed = {name for revision in revisions for name in network_folders.needed_by(store.name, revision)}
+    for name in set(present) - needed:
+        _remove(store, fleet, name, placeholder=bool(fleet and fleet.polls()))
+
+
+def _remove(store: ModelStore, fleet: Fleet | None, name: str, *, placeholder: bool = False) -> None:
+    if fleet and fleet.is_loading(name):
+        return
+    if fleet:
+        fleet.unload(name)
+    if placeholder:
+        trash = store.new_trash()
+        store.take_down(trash, placeholder=True, name=name)
+        store.discard(trash)
+    else:
         store.discard(store.repository / name)
-        unload_eventually(store, fleet, name)
+    unload_eventually(store, fleet, name)
 
 
 def unload_eventually(store: ModelStore, fleet: Fleet | None, name: str) -> None:
@@ -28,12 +57,14 @@ def unload_eventually(store: ModelStore, fleet: Fleet | None, name: str) -> None
 
 
 def sweep(volume: Volume, fleet: Fleet | None) -> None:
-    """Does both for the models that have no pass under way."""
-    for model in trial_folders.by_model(volume.root / volume.subpath):
+    """Does all of that for the models that have no pass under way."""
+    repository = volume.root / volume.subpath
+    for model in {*trial_folders.by_model(repository), *network_folders.by_model(repository)}:
         store = volume.store(model)
-        with volume.if_idle(model) as idle:
+        with volume.if_idle(model) as idle, suppress(StallingError):  # a record of a later release
             if idle and not store.prepared.exists():  # or the next pass goes on with it
                 end_trials(store, fleet)
+                retire_networks(store, fleet)
     for note in (volume.state / _UNLOADS).glob("*") if fleet else ():
         with volume.if_idle(note.name) as idle:
             # A directory that is there again is a new model, or somebody else's.

@@ -6,7 +6,7 @@ from functools import partial
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.inspection.npz import AnyTest, FileTest
-from triton_operator.repository import history, journal
+from triton_operator.repository import history, journal, network_folders
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import MARKER_PARAMETER, Entry, Record, Revision, Rollout
 from triton_operator.repository.store import ModelStore
@@ -58,6 +58,7 @@ class Publisher:
             (MARKER_PARAMETER, revision.marker) if revision.marker else None,
             # A test's file on the volume is the last that was read, which may be a refused change's.
             tuple(test for test in self.tests if not isinstance(test, FileTest)),
+            tuple(network_folders.needed_by(self.store.name, revision)),
         )
 
     def begin(
@@ -67,7 +68,8 @@ class Publisher:
         if self.fleet and not self.store.live.exists() and self.fleet.polls():
             # Something to exchange with, should the model be withdrawn: see ModelStore.take_down.
             self.store.live.touch()
-        self.store.discard(self.store.download)
+        for other_names in (self.store.download, self.store.conversion):  # of files that are about to be live
+            self.store.discard(other_names)
         return journal.begin(
             self.store, record, Rollout(change.target, (), entry=entry, retain=retain), change.steps
         )
@@ -83,6 +85,7 @@ class Publisher:
         try:
             while True:
                 with self.log.timed("rollout", _describe(rollout)):
+                    self._provide_networks(rollout)
                     self._apply(rollout)
                     self._verify(rollout)
                 if rollout.stage == len(rollout.stages) - 1:
@@ -140,6 +143,12 @@ class Publisher:
                     wanted = replace(self.expectation(record.current), tests=())
                     fleet.converge(wanted, Cancellation(), load=True)
         return record
+
+    def _provide_networks(self, rollout: Rollout) -> None:
+        try:
+            network_folders.provide(self.store, rollout.target, self.cancel)
+        except FileNotFoundError as lost:
+            raise JournalMismatch(lost.filename) from None
 
     def _apply(self, rollout: Rollout) -> None:
         await_replaceable(self.store, self.fleet, journal.unguarded_removals(self.store, rollout))

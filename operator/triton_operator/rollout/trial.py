@@ -17,7 +17,7 @@ from triton_operator.errors import ModelError, Reason, StallingError, shortened
 from triton_operator.inspection.exchanges import Exchange, Exchanges
 from triton_operator.modelconfig import ModelConfig, lenient_parse
 from triton_operator.modelconfig.ensemble import LATEST
-from triton_operator.repository import stored_tests, trial_folders
+from triton_operator.repository import network_folders, stored_tests, trial_folders
 from triton_operator.repository.record import Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.rollout.attempts import Attempts, KillsServer
@@ -169,6 +169,8 @@ class Trial:
     @contextmanager
     def _loaded(self, replica: Replica, version: int) -> Iterator[Loaded]:
         name, plan = self._name(version), self._plan
+        network_folders.provide(self._store, self._target, self._cancel)
+        networks = network_folders.needed_by(self._store.name, self._target)
         live = {entry for entry in plan.live if (self._store.live / entry).exists()}
         trial_folders.create(
             self._store,
@@ -181,6 +183,7 @@ class Trial:
         )
         try:
             with self._attempts.watching(name, replica, outlasts_call=True) as attempt:
+                self._fleet.load_networks(replica, networks, self._cancel, attempt)
                 if version not in replica.ready_versions(name):
                     config = lenient_parse(self._content.config)
                     self._load(replica, name, version, config, attempt)

@@ -17,6 +17,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from triton_operator.cancellation import Cancellation
+from triton_operator.conversion.recipe import Proven, cannot_convert
 from triton_operator.errors import Reason, StallingError, TransientError, shortened
 from triton_operator.formats.registry import FORMATS
 from triton_operator.inspection.failures import SKIP_RUN, CannotCheck, OverLimit, failed
@@ -24,7 +25,7 @@ from triton_operator.inspection.findings import Findings
 from triton_operator.limits import MIB, Limits
 from triton_operator.repository.files import FILE_MODE
 from triton_operator.sandbox.confinement import SandboxMode, landlock_available
-from triton_operator.sandbox.tasks import Ending, Order, Reply, Task
+from triton_operator.sandbox.tasks import CONVERTED, Ending, Order, Reply, Task
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ _IDLE_SECONDS = 300.0
 _POLL_SECONDS = 0.05
 _MAX_MESSAGE = 2000
 _SCRATCH_BYTES = 64 * MIB
+# Weights of 16 bits are converted to 32, and tied ones may be written twice.
+_GROWTH = 4
 _MODEL_REASONS = (Reason.INVALID_ARTIFACT, Reason.INVALID_CONFIG, Reason.TEST_FAILED)
 _RAISE_MEMORY = (
     "The kernel does that when the pod runs out of memory. Raise its limit: in the chart, resources.limits.memory, "
@@ -43,12 +46,14 @@ _ENVIRONMENT = {
     # With its heap in huge pages, the server forks in under half the time.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "PYTHONMALLOC": "malloc",
+    "HF_HUB_OFFLINE": "1",
     "LC_ALL": "C.UTF-8",
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_NUM_THREADS": "1",
     "ORT_DISABLE_TELEMETRY": "1",
     "PYTHONHASHSEED": "0",
     "PYTHONWARNINGS": "ignore",
+    "TOKENIZERS_PARALLELISM": "false",
     "USER": "sandbox",
 }
 _START = (
@@ -115,24 +120,46 @@ class Sandbox:
         self, task: Task, scratch: Path, cancel: Cancellation, keep: Path | None = None
     ) -> Findings | None:
         """With `keep`, the file that the task wrote is moved there."""
-        cancel.check()
+        with self._ordered(task, scratch, 2 * task.model.stat().st_size) as order:
+            findings = self._interpret(self._exchange(order, cancel)).findings
+            if keep:
+                _take(order.scratch / task.model.name, keep)
+            return findings
+
+    def convert(self, task: Task, scratch: Path, cancel: Cancellation, keep: Path | None) -> Proven | None:
+        """With `keep`, the files that the task wrote are moved into that folder."""
+        size = sum(path.stat().st_size for path in task.model.rglob("*"))
+        try:
+            with self._ordered(task, scratch, _GROWTH * size) as order:
+                proven, written = (
+                    self._interpret(self._exchange(order, cancel)).proven,
+                    order.scratch / CONVERTED,
+                )
+                if keep and written.is_dir() and not written.is_symlink():
+                    keep.mkdir(exist_ok=True)
+                    for path in written.iterdir():
+                        _take(path, keep / path.name)
+                return proven
+        except StallingError as error:
+            # A conversion cannot be skipped, and its folder means nothing to the user.
+            message = error.message.replace(f" {SKIP_RUN}", "").replace(f"{task.model.absolute()}/", "")
+            raise cannot_convert(message) from None
+
+    @contextmanager
+    def _ordered(self, task: Task, scratch: Path, max_file_bytes: int) -> Iterator[Order]:
         use_landlock = self._uses_landlock()
         scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
             prefix="sandbox-", dir=scratch, ignore_cleanup_errors=True
         ) as folder:
-            order = Order(
+            yield Order(
                 task=task.model_copy(update={"model": task.model.absolute()}),
                 scratch=Path(folder).absolute(),
                 limits=self._limits,
-                max_file_bytes=2 * task.model.stat().st_size + _SCRATCH_BYTES,
+                max_file_bytes=max_file_bytes + _SCRATCH_BYTES,
                 confine=self._mode is not SandboxMode.OFF,
                 use_landlock=use_landlock,
             )
-            findings = self._interpret(self._exchange(order, cancel))
-            if keep:
-                _take(order.scratch / task.model.name, keep)
-            return findings
 
     def close(self) -> None:
         with self._changed:
@@ -169,7 +196,8 @@ class Sandbox:
         return False
 
     def _exchange(self, order: Order, cancel: Cancellation) -> bytes:
-        runtime = FORMATS[order.task.format].library
+        cancel.check()
+        runtime = order.task.recipe.converter if order.task.recipe else FORMATS[order.task.format].library
         with self._changed:
             if runtime in self._servers and self._servers[runtime].process.poll() is not None:
                 self._servers.pop(runtime).stop()
@@ -191,7 +219,7 @@ class Sandbox:
                         break
         return answer
 
-    def _interpret(self, answer: bytes) -> Findings | None:
+    def _interpret(self, answer: bytes) -> Reply:
         if not answer:
             raise TransientError(
                 Reason.INSPECTION_FAILED,
@@ -225,7 +253,7 @@ class Sandbox:
             raise (CannotCheck if reply.cannot_check else StallingError)(
                 reason, shortened(reply.message, _MAX_MESSAGE)
             )
-        return reply.findings
+        return reply
 
 
 def _take(written: Path, target: Path) -> None:

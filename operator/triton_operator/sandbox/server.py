@@ -119,7 +119,11 @@ def _worker(order: Order, outlet: int) -> None:
     _set_limits(order)
     silence = os.open(os.devnull, os.O_WRONLY)
     if order.confine:
-        confine(order.task.model.parent, order.scratch, order.use_landlock)
+        confine(
+            order.task.model if order.task.recipe else order.task.model.parent,
+            order.scratch,
+            order.use_landlock,
+        )
     for stream in (1, 2):  # a model must not write into the operator's log
         os.dup2(silence, stream)
     os.write(outlet, work.perform(order).model_dump_json().encode())

@@ -8,11 +8,13 @@ from pydantic import BaseModel, ConfigDict
 
 from triton_operator.api.spec import Format
 from triton_operator.api.tensors import ModelTest
+from triton_operator.conversion.recipe import Proven, Recipe
 from triton_operator.errors import Reason
 from triton_operator.inspection.findings import Example, Findings
 from triton_operator.limits import MIB, Limits
 
 MAX_REPLY_BYTES = MIB
+CONVERTED = "converted"
 
 
 class _Message(BaseModel):
@@ -20,12 +22,16 @@ class _Message(BaseModel):
 
 
 class Task(_Message):
-    """`inspect` gives findings. `wrap` and `record` write a file to scratch. `test` only succeeds or fails."""
+    """`inspect` gives findings. `wrap` and `record` write a file to scratch. `test` only succeeds or fails.
 
-    action: Literal["inspect", "wrap", "record", "test"]
-    format: Format
+    With a recipe, `screen` only succeeds or fails, and `convert` writes files to CONVERTED in scratch.
+    """
+
+    action: Literal["inspect", "wrap", "record", "test", "screen", "convert"]
     model: Path
-    """The model's main file. Its folder is readable."""
+    """The model's main file, whose folder is readable, or the folder that a recipe's paths start from."""
+    format: Format = Format.OTHER
+    recipe: Recipe | None = None
     examples: tuple[Example, ...] = ()
     hints: tuple[Example, ...] = ()
     """The inputs that a config or a test declares, for a file that does not reveal its own."""
@@ -49,6 +55,7 @@ class Order(_Message):
 
 class Reply(_Message):
     findings: Findings | None = None
+    proven: Proven | None = None
     reason: Reason | None = None
     message: str = ""
     out_of_memory: bool = False

@@ -4,9 +4,12 @@ import importlib
 import os
 from dataclasses import replace
 from types import ModuleType
+from typing import get_args
 
 from triton_operator import modelconfig
 from triton_operator.api.spec import Format
+from triton_operator.conversion.checkpoint_choice import OWN_EXPORT
+from triton_operator.conversion.recipe import Converter, Proven, Recipe
 from triton_operator.errors import Reason, StallingError
 from triton_operator.formats.registry import FORMATS
 from triton_operator.inspection.exchanges import exchanges_adapter
@@ -14,9 +17,9 @@ from triton_operator.inspection.failures import SKIP_RUN, CannotCheck, cause, is
 from triton_operator.inspection.findings import Findings
 from triton_operator.inspection.model_tests import run_tests
 from triton_operator.inspection.recording import record
-from triton_operator.sandbox.tasks import Order, Reply
+from triton_operator.sandbox.tasks import CONVERTED, Order, Reply
 
-_MAX_THREADS = 4
+_THREADS = min(4, os.cpu_count() or 1)
 
 
 def warm_up(runtime: str) -> None:
@@ -27,23 +30,32 @@ def warm_up(runtime: str) -> None:
     for model_format, manager in FORMATS.items():
         if manager.library == runtime:
             _inspector(model_format).warm_up()
+    if runtime in get_args(Converter):
+        _converter(runtime).warm_up()
 
 
 def perform(order: Order) -> Reply:
     try:
+        if recipe := order.task.recipe:
+            return Reply(proven=_convert(order, recipe))
         return Reply(findings=_perform(order))
     except StallingError as error:
         return Reply(reason=error.reason, message=error.message, cannot_check=isinstance(error, CannotCheck))
     except Exception as error:
         if is_out_of_memory(error):
             return Reply(out_of_memory=True)
+        if order.task.recipe:
+            message = (
+                f"The model could not be converted: {type(error).__name__}: {cause(error)}. {OWN_EXPORT}"
+            )
+            return Reply(reason=Reason.CONVERSION_FAILED, message=message)
         message = f"The model could not be inspected: {type(error).__name__}: {cause(error)}. {SKIP_RUN}"
         return Reply(reason=Reason.INSPECTION_FAILED, message=message)
 
 
 def _perform(order: Order) -> Findings | None:
     task, inspector = order.task, _inspector(order.task.format)
-    model = inspector.load(task.model, min(_MAX_THREADS, os.cpu_count() or 1))
+    model = inspector.load(task.model, _THREADS)
     if task.prefer_hints:
         model = replace(model, record=b"")
     if task.outputs:
@@ -61,6 +73,20 @@ def _perform(order: Order) -> Findings | None:
     else:
         run_tests(run, task.findings, config, task.tests)
     return None
+
+
+def _convert(order: Order, recipe: Recipe) -> Proven | None:
+    converter, out = _converter(recipe.converter), order.scratch / CONVERTED
+    if order.task.action == "screen":
+        converter.screen(recipe, order.task.model)
+        return None
+    out.mkdir()
+    proven: Proven = converter.convert(recipe, order.task.model, out, _THREADS)
+    return proven
+
+
+def _converter(name: str) -> ModuleType:
+    return importlib.import_module(f"triton_operator.conversion.{name}")
 
 
 def _inspector(model_format: Format) -> ModuleType:

@@ -128,15 +128,29 @@ class Fleet:
     ) -> None:
         cancel.check()
         replica.confirmed.pop(wanted.model, None)
+        self.load_networks(replica, wanted.networks, cancel, attempt)
+        self._load(replica, wanted, cancel, attempt)
+        run_tests(replica, wanted.model, wanted.version, wanted.tests)
+        replica.confirmed[wanted.model] = wanted.identity
+        replica.failing.discard(wanted.model)
+
+    def load_networks(
+        self, replica: Replica, names: Iterable[str], cancel: Cancellation, attempt: Attempt | None
+    ) -> None:
+        """Loads those that a replica lacks. A network never changes, so none is loaded again."""
+        for name in names:
+            if not replica.ready_versions(name):
+                self._load(replica, Expectation(name, (1,), name), cancel, attempt)
+
+    def _load(
+        self, replica: Replica, wanted: Expectation, cancel: Cancellation, attempt: Attempt | None
+    ) -> None:
         if replica.takes_commands():
             loading.command(replica, wanted, Load(wanted.model, self.load_timeout, cancel, attempt=attempt))
         else:
             if attempt:
                 attempt.start()
             loading.watch(replica, wanted, self.load_timeout, cancel)
-        run_tests(replica, wanted.model, wanted.version, wanted.tests)
-        replica.confirmed[wanted.model] = wanted.identity
-        replica.failing.discard(wanted.model)
 
     def forget(self, model: str) -> None:
         """Drops what is known of a model whose files changed, so that every replica loads it again."""

@@ -39,6 +39,8 @@ class Expectation:
     marker: tuple[str, str] | None = None
     """A parameter and its value, which the served config must have."""
     tests: tuple[AnyTest, ...] = ()
+    networks: tuple[str, ...] = ()
+    """The hidden models that it calls, each with the one version 1."""
 
     @property
     def version(self) -> int:
@@ -48,6 +50,8 @@ class Expectation:
 def serves(replica: Replica, wanted: Expectation) -> bool:
     ready = replica.ready_versions(wanted.model)
     if not ready.issuperset(wanted.versions) or max(ready) != wanted.version:
+        return False
+    if not all(map(replica.ready_versions, wanted.networks)):
         return False
     if wanted.marker is None:
         return True

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from triton_operator.sources.remote import changing, downloaded_bytes
 from triton_operator.sources.store import RemoteFile, Store, store_of
 from triton_operator.sources.workdir import make_folders, prune
 
-__all__ = ["downloaded_bytes", "fetch", "fetch_object"]
+__all__ = ["downloaded_bytes", "fetch", "fetch_some"]
 
 _OBJECTS, _UNPACKED, _JOURNAL, _RECEIPT = "objects", "unpacked", "journal", "receipt"
 # Small files wait on latency. Large ones fill the link with fewer lanes.
@@ -68,13 +69,18 @@ def fetch(
     return tree
 
 
-def fetch_object(
-    source: Source, access: Access, listing: Listing, workdir: Path, cancel: Cancellation
+def fetch_some(
+    source: Source,
+    access: Access,
+    listing: Listing,
+    files: Sequence[RemoteFile],
+    workdir: Path,
+    cancel: Cancellation,
 ) -> Path:
-    """Fetches a single object as it is, even if it is an archive."""
+    """Fetches some of a listing's files as they are, even archives. Gives the folder that holds them."""
     store = store_of(source)(source, access, listing.revision, patient=True)
-    tree = _download(store, listing, workdir, (), lambda done, total: None, cancel)
-    return tree.root / listing.files[0].path
+    some = replace(listing, files=tuple(files), folders=())
+    return _download(store, some, workdir, (), lambda done, total: None, cancel).root
 
 
 def _download(
@@ -145,7 +151,7 @@ def _confirm(store: Store, listing: Listing, limits: Limits, cancel: Cancellatio
 
     def compare(_: memoryview) -> None:
         try:
-            if list_with(store, limits, cancel).fingerprint == listing.fingerprint:
+            if list_with(store, limits, cancel, lean=listing.lean).fingerprint == listing.fingerprint:
                 return
         except StallingError as error:
             if error.reason == Reason.ACCESS_DENIED:

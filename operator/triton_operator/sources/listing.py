@@ -9,6 +9,7 @@ from triton_operator.limits import Limits
 from triton_operator.repository.digest import hash_value
 from triton_operator.sources import paths
 from triton_operator.sources.access import Access
+from triton_operator.sources.checkpoint_files import spare_files
 from triton_operator.sources.client import Refusal
 from triton_operator.sources.store import Found, RemoteFile, Store, store_of
 
@@ -27,17 +28,21 @@ class Listing:
     immutable: bool = False
     unplaced_fingerprint: str = ""
     """The same without the files' places, as format 1 recorded it."""
+    lean: bool = False
+    """If it is of a checkpoint, it leaves out what a conversion does not need."""
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
 
-def list_source(source: Source, access: Access, limits: Limits, cancel: Cancellation) -> Listing:
-    return list_with(store_of(source)(source, access), limits, cancel)
+def list_source(
+    source: Source, access: Access, limits: Limits, cancel: Cancellation, *, lean: bool = False
+) -> Listing:
+    return list_with(store_of(source)(source, access), limits, cancel, lean=lean)
 
 
-def list_with(store: Store, limits: Limits, cancel: Cancellation) -> Listing:
+def list_with(store: Store, limits: Limits, cancel: Cancellation, *, lean: bool) -> Listing:
     source = store.source
     # A proxy in front of the store may resolve these, and so reach a bucket that is not allowed.
     if {".", ".."} & set(source.shown.split("/")):
@@ -63,11 +68,20 @@ def list_with(store: Store, limits: Limits, cancel: Cancellation) -> Listing:
             f"{source.shown} is a prefix, and source.sha256 and source.versionId apply to a single object. "
             "Remove them, or name an object or an archive.",
         )
+    if lean and (spare := spare_files({file.path for file in files})):
+        files, folders = [file for file in files if file.path not in spare], []
     unplaced = fingerprint = _fingerprint(files, folders, source, found.single)
     if any(file.place for file in files):
         unplaced = _fingerprint([replace(file, place=None) for file in files], folders, source, found.single)
     return Listing(
-        tuple(files), tuple(folders), found.single, fingerprint, found.revision, found.immutable, unplaced
+        tuple(files),
+        tuple(folders),
+        found.single,
+        fingerprint,
+        found.revision,
+        found.immutable,
+        unplaced,
+        lean,
     )
 
 

@@ -11,6 +11,8 @@ from triton_operator import modelconfig
 from triton_operator.api.manifests import manifest_files
 from triton_operator.api.spec import Source, Spec, Versioning, check_model_name
 from triton_operator.cli.checks.verdict import Verdict, verdict_on
+from triton_operator.conversion.choice import recipes_for
+from triton_operator.conversion.mlflow import MLMODEL
 from triton_operator.formats.folders import Layout
 from triton_operator.formats.layout import arrange
 from triton_operator.formats.registry import FORMATS, manager_for
@@ -23,6 +25,7 @@ from triton_operator.modelconfig.validation import located, problems
 from triton_operator.repository.digest import FileEntry
 from triton_operator.repository.record import CONFIG, VERSION_FOLDER
 from triton_operator.repository.tree import SourceTree
+from triton_operator.sources.checkpoint_files import WEIGHTS
 from triton_operator.sources.paths import is_litter, require_within
 
 _BARE_SPEC = Spec(source=Source(uri="s3://unused"))
@@ -55,7 +58,9 @@ def is_model(folder: Path) -> bool:
         and not (path / CONFIG).exists()
         and not manifest_files(path)
         if path.is_dir()
-        else path.name in (CONFIG, "model.py") or path.name.lower().endswith(_MODEL_SUFFIXES)
+        else path.name in (CONFIG, "model.py", MLMODEL)
+        or WEIGHTS.fullmatch(path.name)
+        or path.name.lower().endswith(_MODEL_SUFFIXES)
         for path in folder.iterdir()
     )
 
@@ -91,6 +96,9 @@ def _model_problems(folder: Path, limits: Limits, read: dict[str, _Model]) -> It
         yield from located([problem], config, text, str(path))
         return
     absolute = Path(os.path.abspath(folder))
+    if recipes_for(tree, _BARE_SPEC, limits):  # what it becomes is known only after running it
+        read[folder.name] = _Model(config, text, set(numbers))
+        return
     layout = arrange(tree, absolute.name, _AS_TRITON if numbers else _BARE_SPEC, limits)
     read[folder.name] = _Model(config, text, set(layout.served))
     yield from located(_layout_problems(config, layout, tree, absolute.name), config, text, str(path))

@@ -24,9 +24,9 @@ def needed(names: Collection[str]) -> dict[str, str]:
         for name in names
     }
     rest = {name: name for name in names if not forms[name] and name not in _PAPERWORK}
+    preferred = {posixpath.dirname(name) for name in names if forms[name] == "safetensors"}
     if any(name in names for name in _LAID_OUT):
         # Its author chose the files, so only copies that transformers would pass over are left out.
-        preferred = {posixpath.dirname(name) for name in names if forms[name] == "safetensors"}
         spare = {
             name
             for name in names
@@ -40,7 +40,11 @@ def needed(names: Collection[str]) -> dict[str, str]:
     plain = [name for name in graphs if posixpath.basename(name) == "model.onnx"] or graphs
     if best == "onnx" and len(plain) == 1:  # beside its quantised variants
         return rest | with_external_data(plain[0], names)
-    return rest | {name: name for name in names if best and forms[name] == best}
+    # One module of a sentence-transformers model may be a pickle where the others are not.
+    pickled = {
+        name for name in names if forms[name] == "pytorch" and posixpath.dirname(name) not in preferred
+    }
+    return rest | {name: name for name in names if (best and forms[name] == best) or name in pickled}
 
 
 def with_external_data(path: str, names: Collection[str]) -> dict[str, str]:

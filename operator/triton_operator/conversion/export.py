@@ -1,0 +1,86 @@
+"""Exports a torch module or program as an ONNX file that Triton's runtime loads."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from triton_operator.conversion.checkpoint_choice import OWN_EXPORT
+from triton_operator.conversion.recipe import cannot_convert
+from triton_operator.inspection.failures import cause
+from triton_operator.inspection.samples import Array
+
+MODEL = "model.onnx"
+# The oldest Triton that the chart supports reads up to opset 22 and IR version 10, which torch writes.
+_OPSET = 20
+T = TypeVar("T")
+
+
+def warm_up() -> None:
+    """Exports a tiny model, so that forked workers inherit the hundreds of modules that this imports."""
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it would tell the operator's log of torchvision
+    _onnx_of(trace(torch.nn.Linear(2, 2), {"input": torch.ones(2, 2)}, {"input": [0]}), ["input"], ["output"])
+
+
+def trace(
+    module: torch.nn.Module, inputs: Mapping[str, torch.Tensor], axes: Mapping[str, Sequence[int]]
+) -> torch.export.ExportedProgram:
+    """`axes` has those of each input that are to take any size, if the module allows it."""
+    arguments = tuple(inputs.values())
+    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    for name, tensor in inputs.items():
+        shapes[tensor] = dict.fromkeys(axes[name], torch.export.Dim.AUTO)
+    with torch.no_grad():
+        return _explained(
+            "torch.export", lambda: torch.export.export(module, arguments, dynamic_shapes=shapes)
+        )
+
+
+def save(
+    program: torch.export.ExportedProgram,
+    path: Path,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    amend: Callable[[Any], None] = lambda graph: None,
+) -> Any:
+    """Writes the file, with its weights beside it if they are over 1.5 GB. Gives the graph."""
+    exported = _onnx_of(program, inputs, outputs)
+    graph = exported.model.graph
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with which the same model would give other bytes elsewhere
+    graph.metadata_props.clear()
+    amend(graph)
+    exported.save(path)
+    return graph
+
+
+def shape_of(value: Any) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in value.shape]
+
+
+def arrays_of(answer: Any) -> list[Array]:
+    return [np.asarray(each) for each in _pytree.tree_leaves(answer) if each is not None]
+
+
+def _onnx_of(program: torch.export.ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+    return _explained(
+        "The export to ONNX",
+        lambda: torch.onnx.export(
+            program, input_names=inputs, output_names=outputs, opset_version=_OPSET, verbose=False
+        ),
+    )
+
+
+def _explained(step: str, action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except Exception as error:
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        raise cannot_convert(f"{step} fails on this model: {cause(root)}. {OWN_EXPORT}") from error

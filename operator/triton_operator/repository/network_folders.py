@@ -1,0 +1,137 @@
+"""The hidden models that run the networks of text models.
+
+A text model's version holds its network's files, so the record, repairs and rollbacks know only one directory.
+Triton needs the network as a model of its own, and gets one that is derived from those files. It is named after
+them and its settings, so it never changes. Its name starts with a dot, which no TritonModel's can.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from triton_operator.api.spec import Format
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import Reason, StallingError
+from triton_operator.modelconfig import ModelConfig, lenient_parse, render
+from triton_operator.repository import files
+from triton_operator.repository.digest import hash_value
+from triton_operator.repository.record import CONFIG, Files, Revision, content_digest
+from triton_operator.repository.store import ModelStore
+
+NETWORK, NETWORK_CONFIG, NETWORK_ID = "network.onnx", "network.pbtxt", "network-id"
+PARAMETER = "NETWORK"
+"""Of a text model's config. With the version's NETWORK_ID after it, it is the network's name."""
+
+_PREFIX = ".net-"
+_MAX_MODEL_NAME = 200
+
+
+def id_of(version: Files) -> str:
+    return content_digest(_network_files(version))[:16]
+
+
+def name_in(config: ModelConfig) -> None:
+    """Tells a text model what its networks are called."""
+    if len(config.name) > _MAX_MODEL_NAME:
+        raise StallingError(
+            Reason.INVALID_CONFIG,
+            f"A text model's name may have {_MAX_MODEL_NAME} characters. Re-create it with a shorter spec.modelName.",
+        )
+    config.parameters[PARAMETER].string_value = _stem(config.name, config)
+
+
+def needed_by(model: str, revision: Revision) -> dict[str, int]:
+    """Gives the networks of the served versions, each with the highest version that has its files."""
+    if revision.format is not Format.TEXT:
+        return {}
+    stem = _stem(model, lenient_parse(revision.config))
+    served = {number: revision.versions[number].files for number in sorted(revision.served)}
+    return {stem + id_of(entries): number for number, entries in served.items() if NETWORK in entries}
+
+
+def model_of(name: str) -> str:
+    """Gives the model that a name in Triton belongs to."""
+    return name.removeprefix(_PREFIX).rpartition("-")[0] if name.startswith(_PREFIX) else name
+
+
+def by_model(repository: Path) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in os.listdir(repository):
+        if name.startswith(_PREFIX) and (repository / name).is_dir():  # a file is a removed one's placeholder
+            found.setdefault(model_of(name), []).append(name)
+    return found
+
+
+def provide(store: ModelStore, revision: Revision, cancel: Cancellation) -> None:
+    """Makes each network's folder that is missing or damaged, from the staged files or else the live ones."""
+    for name, number in needed_by(store.name, revision).items():
+        entries = _network_files(revision.versions[number].files)
+        if not _is_intact(store.repository / name, entries):
+            _create(store, name, number, entries, lenient_parse(revision.config), cancel)
+
+
+def _network_files(version: Files) -> Files:
+    return {path: entry for path, entry in version.items() if path.startswith("network.")}
+
+
+def _settings(config: ModelConfig) -> ModelConfig:
+    """Picks out of a text model's config what says where and how its network runs."""
+    settings = ModelConfig(instance_group=config.instance_group)
+    if config.HasField("optimization"):
+        settings.optimization.CopyFrom(config.optimization)
+    for key in config.parameters.keys() - {PARAMETER}:
+        settings.parameters[key].CopyFrom(config.parameters[key])
+    return settings
+
+
+def _stem(model: str, config: ModelConfig) -> str:
+    settings = _settings(config).SerializeToString(deterministic=True)
+    return f"{_PREFIX}{model}-{hash_value(settings.hex())[:8]}"
+
+
+def _is_intact(folder: Path, entries: Files) -> bool:
+    with suppress(OSError):
+        found = {path: (folder / "1" / path).stat() for path in entries}
+        sizes_agree = all(found[path].st_size == entry.size for path, entry in entries.items())
+        return sizes_agree and _stamp(found) == (folder / CONFIG).stat().st_mtime_ns
+    return False
+
+
+def _stamp(found: Mapping[str, os.stat_result]) -> int:
+    """The config is given this mtime, so a later write to any of the files shows."""
+    return max(status.st_mtime_ns for status in found.values())
+
+
+def _create(
+    store: ModelStore, name: str, number: int, entries: Files, config: ModelConfig, cancel: Cancellation
+) -> None:
+    staged, draft = store.staged / str(number), store.staging / "network"
+    # A link to a live file would make Triton reload it.
+    source, place = (
+        (staged, files.link_or_copy) if _has(staged, entries) else (store.live / str(number), files.copy_file)
+    )
+    store.discard(draft)
+    (draft / "1").mkdir(parents=True)
+    for path in entries:
+        place(source / path, draft / "1" / path, cancel)
+    own = ModelConfig(name=name)
+    own.MergeFrom(lenient_parse((source / NETWORK_CONFIG).read_text(encoding="utf-8", errors="replace")))
+    own.MergeFrom(_settings(config))
+    own.name = name
+    (draft / CONFIG).write_text(render(own), encoding="utf-8")
+    stamp = _stamp({path: (draft / "1" / path).stat() for path in entries})
+    os.utime(draft / CONFIG, ns=(stamp, stamp))
+    files.flush_tree(draft)
+    if not ((store.repository / name).exists() and files.exchange(draft, store.repository / name)):
+        store.discard(store.repository / name)
+        os.rename(draft, store.repository / name)
+    store.discard(draft)
+    files.flush(store.repository)
+
+
+def _has(folder: Path, entries: Files) -> bool:
+    """Staging may hold another revision under the same number, whose files have other times."""
+    with suppress(OSError):
+        return all((folder / path).stat().st_mtime_ns == entry.mtime_ns for path, entry in entries.items())
+    return False

@@ -1,0 +1,390 @@
+"""From a checkpoint or an exported program to an answer, on a Triton whose Python has only numpy."""
+
+import io
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import cloudpickle
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save
+
+from dev.pretrained import SENTIMENT
+from dev.samples import FAIL_ON_LOAD, python_scaler, torchscript_scaler
+from dev.triton import InferenceError, Triton
+from tests.support import graphs
+from tests.support.checkpoints import LIMIT, TEXT, TINY, as_json, described, model_of, saved, texts, tokeniser
+from tests.support.models import leftovers, message, reason, snapshot
+from tests.support.pipeline import pipeline, proxy, sandbox
+from tests.support.served import ROW, site
+from triton_operator.conversion.text_model import MAX_TEXT_BYTES
+from triton_operator.prepare import convert
+from triton_operator.rollout import leftovers as clearing
+
+__all__ = ["pipeline", "proxy", "sandbox", "site"]
+pytestmark = pytest.mark.slow
+
+SENTENCES = ["good film", "", "the bad film in london . ada", "é😀 good", "bad " * 500]
+
+
+@pytest.fixture(scope="module")
+def triton(needs_triton, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    with Triton(folder / "volume" / "repository", folder, only_numpy=True) as server:
+        yield server
+
+
+@pytest.fixture
+def conversions(monkeypatch, sandbox):
+    """Lists the conversions that have been run."""
+    run, done = sandbox.convert, []
+
+    def counted(task, *rest):
+        done.extend([task] if task.action == "convert" else [])
+        return run(task, *rest)
+
+    monkeypatch.setattr(sandbox, "convert", counted)
+    return done
+
+
+def networks(repository):
+    return sorted(path.name for path in repository.glob(".net-*/"))
+
+
+def classifier(seed):
+    return model_of("BertForSequenceClassification", seed, ["no", "yes", "maybe"], **TEXT)
+
+
+def scores_of(model, sentences, **pair):
+    classify = transformers.pipeline(
+        "text-classification", model, tokenizer=tokeniser(model_max_length=LIMIT)
+    )
+    answers = (classify([{"text": each, **pair}], top_k=None, truncation=True)[0] for each in sentences)
+    by_label = [{each["label"]: each["score"] for each in answer} for answer in answers]
+    return np.array([[row[label] for label in model.config.id2label.values()] for row in by_label])
+
+
+def scores(triton, *sentences, version=None):
+    return triton.infer("m", {"text": texts(*sentences)}, version)["scores"]
+
+
+def test_the_readmes_model_answers_a_sentence_with_a_label(site, triton):
+    tests = [{"name": "praise", "text": "A wonderful film.", "label": "POSITIVE"}]
+    status = site.publish("sentiment", f"hf://{SENTIMENT}", source={"secretRef": None}, tests=tests)
+    assert (status.format, status.conversion.task) == ("text", "TextClassification")
+    assert 0 < status.conversion.largest_difference < 1e-3
+    assert "It passed 1 test(s). It answered 4 request(s) as it did" in status.notes[-1]
+    sentences = ["I loved it.", "A dull, overlong mess of a film that nobody should have to sit through."]
+    answer = triton.infer("sentiment", {"text": texts(*sentences)})
+    expected = transformers.pipeline("text-classification", SENTIMENT)(sentences)
+    assert answer["label"].ravel().tolist() == [b"POSITIVE", b"NEGATIVE"]
+    np.testing.assert_allclose(answer["scores"].max(1), [each["score"] for each in expected], atol=1e-3)
+
+    # Requests of mixed length share their runs, of the model and of its network.
+    (network,) = networks(site.repository)
+    mixed = ["so good " * (1 + n % 24) for n in range(96)]
+    before = [triton.executions(name) for name in ("sentiment", network)]
+    with ThreadPoolExecutor(32) as clients:
+        together = list(clients.map(lambda each: triton.infer("sentiment", {"text": texts(each)}), mixed))
+    assert (
+        max(triton.executions(name) - old for name, old in zip(("sentiment", network), before, strict=True))
+        <= 24
+    )
+    for sentence, crowded in list(zip(mixed, together, strict=True))[:24:5]:
+        alone = triton.infer("sentiment", {"text": texts(sentence)})
+        np.testing.assert_allclose(crowded["logits"], alone["logits"], atol=1e-4)
+
+
+def test_a_classifier_through_its_life(site, triton, tmp_path, conversions, monkeypatch):
+    monkeypatch.setattr(clearing, "DRAIN_SECONDS", 0)
+    first, second = classifier(0), classifier(1)
+    uri = site.upload("one", saved(tmp_path / "one", first, tokeniser(), max_shard_size="2KB"))
+    assert (tmp_path / "one/model.safetensors.index.json").exists()
+    right = first.config.id2label[scores_of(first, ["good film"]).argmax()]
+
+    # A refusal leaves nothing behind but the conversion.
+    status = site.apply("m", uri, tests=[{"name": "t", "text": "good film", "label": "never"}])
+    assert (reason(status), f"has {right!r} at index 0, expected 'never'" in message(status)) == (
+        "TestFailed",
+        True,
+    )
+    assert os.listdir(site.repository) == []
+    status = site.publish("m", uri, tests=[{"name": "t", "text": "good film", "label": right}])
+    assert [each.name for each in status.signature.outputs] == ["label", "scores", "logits"]
+    np.testing.assert_allclose(scores(triton, *SENTENCES), scores_of(first, SENTENCES), atol=1e-4)
+    paired = triton.infer("m", {"text": texts("good"), "text_pair": texts("bad film")})
+    np.testing.assert_allclose(paired["scores"], scores_of(first, ["good"], text_pair="bad film"), atol=1e-4)
+    for bad, cause in (
+        (b"caf\xe9", "400 .* text 1 is not UTF-8"),
+        (b"a" * (MAX_TEXT_BYTES + 1), "the most is"),
+    ):
+        with pytest.raises(InferenceError, match=cause):
+            scores(triton, "good", bad)
+
+    # Nothing but new content is converted.
+    before = snapshot(site.repository)
+    site.restart()
+    assert site.again("m").holds("Ready")
+    assert snapshot(site.repository) == before
+    moved = site.upload("moved", saved(tmp_path / "one"))
+    assert site.publish("m", moved, task="TextClassification").digest == status.digest
+    (old,) = networks(site.repository)
+    assert (
+        site.publish("m", moved, task="TextClassification", config={"instanceGroup": [{"count": 2}]}).version
+        == 1
+    )
+    (new,) = networks(site.repository)
+    assert (triton.config(new)["instance_group"][0]["count"], new != old, len(conversions)) == (2, True, 1)
+
+    # An update fails no request, and each answer is wholly the old model's or the new one's.
+    monkeypatch.setattr(clearing, "DRAIN_SECONDS", 30)
+    expected = [scores_of(model, ["good film"]) for model in (first, second)]
+    seen, uri = set(), site.upload("two", saved(tmp_path / "two", second, tokeniser()))
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(site.publish, "m", uri)
+        while not wait([update], 0.05).done:
+            answer = scores(triton, "good film")
+            seen.add(tuple(np.allclose(answer, each, atol=1e-4) for each in expected))
+    assert seen - {(False, True)} == {(True, False)}
+    assert (update.result().version, len(networks(site.repository))) == (2, 2)
+    np.testing.assert_allclose(scores(triton, "good film"), expected[1], atol=1e-4)
+
+    monkeypatch.setattr(clearing, "DRAIN_SECONDS", 0)
+    assert site.publish("m", uri, rollbackTo=3).conversion == status.conversion
+    np.testing.assert_allclose(scores(triton, "good film"), expected[0], atol=1e-4)
+
+    # A network that is lost is made again from the version's files.
+    (network,) = networks(site.repository)
+    triton.unload(network)
+    shutil.rmtree(site.repository / network)
+    with pytest.raises(InferenceError, match="is not loaded"):
+        scores(triton, "good film")
+    assert site.again("m").holds("Ready")
+    np.testing.assert_allclose(scores(triton, "good film"), expected[0], atol=1e-4)
+    triton.unload(network)  # as if the model alone had been loaded by name
+    np.testing.assert_allclose(scores(triton, "good film"), expected[0], atol=1e-4)
+
+    site.delete("m")
+    assert (os.listdir(site.repository), leftovers(site.root), len(conversions)) == ([], [], 2)
+    assert list(site.root.glob(".triton-operator/conversions/*")) == []
+    with pytest.raises(InferenceError):
+        triton.config(network)
+
+
+def test_an_mlflow_tagger_gives_the_pipelines_entities_also_when_triton_polls(
+    pipeline, start_triton, tmp_path
+):
+    tags = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+    model = model_of("RobertaForTokenClassification", 3, tags, **TEXT)
+    saved(tmp_path / "m/model", model)
+    saved(tmp_path / "m/components/tokenizer", tokeniser())
+    files = saved(tmp_path / "m") | {"MLmodel": b"flavors: {transformers: {model_binary: model}}"}
+    tag = transformers.pipeline(
+        "ner", model, tokenizer=tokeniser(model_max_length=LIMIT - 1), aggregation_strategy="simple"
+    )
+    expected = tag(SENTENCES)
+    assert any(each["end"] - each["start"] > len("london") for row in expected for each in row)
+    sentence = SENTENCES[2]
+    entities = [
+        {"word": sentence[each["start"] : each["end"]], "label": each["entity_group"]} for each in expected[2]
+    ]
+
+    polling = start_triton(pipeline.repository, "poll")
+    pipeline.serve_with(polling)
+    tests = [{"name": "t", "text": sentence, "entities": entities}]
+    status = pipeline.publish("m", pipeline.upload("m", files), tests=tests)
+    assert f"cut after {LIMIT - 1} tokens" in status.notes[0]
+    answers = [
+        json.loads(each) for each in polling.infer("m", {"text": texts(*SENTENCES)})["entities"].ravel()
+    ]
+    assert [[(e["label"], e["start"], e["end"], e["score"]) for e in row] for row in answers] == [
+        [(e["entity_group"], e["start"], e["end"], pytest.approx(e["score"], abs=1e-4)) for e in row]
+        for row in expected
+    ]
+    pipeline.delete("m")
+    assert [path.name for path in pipeline.repository.iterdir() if path.is_dir()] == []
+
+
+def test_an_embedding_follows_the_sentence_transformers_files(site, triton, tmp_path):
+    model, dense = model_of("BertModel", **TEXT), torch.nn.Linear(8, 3)
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+    files = saved(tmp_path, model.half(), tokeniser()) | {
+        "modules.json": as_json(
+            [{"path": path, "type": f"sentence_transformers.models.{kinds[path]}"} for path in kinds]
+        ),
+        "sentence_bert_config.json": b"\xef\xbb\xbf" + as_json({"max_seq_length": 9}),
+        "config_sentence_transformers.json": as_json({"prompts": {"q": "the "}, "default_prompt_name": "q"}),
+        "1_Pooling/config.json": as_json({"pooling_mode_max_tokens": True}),
+        "2_Dense/config.json": as_json({"in_features": 8, "out_features": 3}),
+        "2_Dense/model.safetensors": save(
+            {f"linear.{name}": value for name, value in dense.state_dict().items()}
+        ),
+    }
+    assert site.publish("m", site.upload("m", files)).conversion.task == "Embedding"
+    answer = triton.infer("m", {"text": texts(*SENTENCES)})["embedding"]
+    for sentence, row in zip(SENTENCES, answer, strict=True):
+        tokens = tokeniser()(f"the {sentence}", truncation=True, max_length=9, return_tensors="pt")
+        expected = dense(model.float()(**tokens)[0].amax(1)).tanh()[0].detach()
+        np.testing.assert_allclose(row, expected / expected.norm(), atol=1e-4)
+
+
+def test_an_image_model_gives_labels_or_embeddings_and_says_how_to_preprocess(site, triton, tmp_path):
+    model = model_of("ViTForImageClassification", 0, ["cat", "dög"], image_size=8, patch_size=4, **TINY)
+    processor = transformers.ViTImageProcessorPil(size={"height": 8, "width": 8})
+    uri = site.upload("m", saved(tmp_path, model, processor))
+    status = site.publish("m", uri)
+    assert status.conversion.preprocessing.startswith(
+        "Convert to RGB, resize to 8 by 8 (bilinear), divide by 255, subtract [0.5, 0.5, 0.5], divide by [0.5,"
+    )
+    assert status.signature.max_batch_size > 1
+    images = [Image.new("RGB", (20, 30), colour) for colour in ("red", "white", "black")]
+    pixels = processor(images, return_tensors="np")["pixel_values"]
+    expected = transformers.pipeline("image-classification", model, image_processor=processor)(
+        images, top_k=1
+    )
+    answer = triton.infer("m", {"pixel_values": pixels})
+    assert [each.decode() for each in answer["label"].ravel()] == [row[0]["label"] for row in expected]
+    np.testing.assert_allclose(answer["scores"].max(1), [row[0]["score"] for row in expected], atol=1e-4)
+
+    site.publish("m", uri, task="ImageEmbedding", allowBreakingChanges=True)
+    first_token = model.vit(torch.from_numpy(pixels))[0][:, 0].detach()
+    np.testing.assert_allclose(
+        triton.infer("m", {"pixel_values": pixels})["embedding"], first_token, atol=1e-4
+    )
+
+
+def test_a_model_with_no_task_is_served_with_its_own_tensors(site, triton, tmp_path):
+    model = model_of("BertForQuestionAnswering", **TEXT)
+    uri = site.upload("m", saved(tmp_path, model, tokeniser()))
+    assert "Set spec.task: Tensors serves" in message(site.apply("m", uri))
+    assert "no weights for classifier.bias" in message(site.apply("m", uri, task="TokenClassification"))
+    site.publish("m", uri, task="Tensors")
+    tokens = tokeniser()(
+        ["good", "the film"], ["bad film in london", "ada"], padding=True, return_tensors="pt"
+    )
+    answer = triton.infer("m", {name: value.numpy() for name, value in tokens.items()})
+    assert answer.keys() == {"start_logits", "end_logits"}
+    np.testing.assert_allclose(answer["end_logits"], model(**tokens).end_logits.detach(), atol=1e-4)
+
+
+def exported(module, *arguments, **options):
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, arguments, **options), file)
+    return file.getvalue()
+
+
+def test_an_exported_program_keeps_its_names_and_axes(site, triton, conversions):
+    class Net(torch.nn.Module):
+        def forward(self, Left, factor, *, right):
+            return {"sum": Left.sum(1, keepdim=True) * factor + right, "Left": Left * 2}
+
+    rows, axes = torch.export.Dim("rows"), torch.export.Dim("length", min=3, max=9)
+    shapes = {"Left": {0: rows, 1: axes}, "factor": None, "right": {0: rows}}
+    archive = exported(Net(), torch.ones(2, 4), 3, kwargs={"right": torch.ones(2, 3)}, dynamic_shapes=shapes)
+    site.bucket.put("net.pt2", archive)
+    status = site.publish("m", site.bucket.uri("net.pt2"))
+    assert [(each.name, each.shape) for each in status.signature.inputs] == [
+        ("Left", [-1, -1]),
+        ("right", [-1, 3]),
+    ]
+    assert "[16, 9], [16, 3]; [1, 3], [1, 3]" in status.notes[0]
+    answer = triton.infer("m", {"Left": np.ones((1, 7), np.float32), "right": ROW})
+    assert (answer["sum"].tolist(), answer["Left_out"].shape) == ([[22, 23, 24]], (1, 7))
+    site.publish("m", site.bucket.uri("net.pt2"), dynamicBatching=False, allowBreakingChanges=True)
+    assert len(conversions) == 1
+
+
+def mlflow_folder(module, signature=True):
+    file, tensor = io.BytesIO(), {"type": "tensor", "tensor-spec": {"dtype": "float64", "shape": [-1, 3]}}
+    torch.save(module, file, pickle_module=cloudpickle)
+    described = {"flavors": {"pytorch": {"model_data": "data", "code": None}}}
+    described |= {"signature": {"inputs": json.dumps([tensor])}} if signature else {}
+    return {"MLmodel": as_json(described), "data/model.pth": file.getvalue()}
+
+
+def test_a_pickled_mlflow_module_is_served_unless_its_conversion_answers_otherwise(site, triton, tmp_path):
+    class Doubles(torch.nn.Dropout):
+        def forward(self, features):
+            return super().forward(features) * 2
+
+    class Differs(torch.nn.Module):
+        def forward(self, features):
+            return features * (2 if torch.compiler.is_exporting() else 2.1)
+
+    class Escapes:
+        def __reduce__(self):
+            return open, (str(tmp_path / "escaped"), "w")
+
+    uri = site.upload("m", mlflow_folder(Doubles(), signature=False))
+    assert "give spec.exampleInputs" in message(site.apply("m", uri))
+    site.publish("m", uri, exampleInputs=[{"name": "features", "dataType": "FP32", "shape": [1, 3]}])
+    for module, cause in ((Differs(), "differs from the original's by 0."), (Escapes(), "Permission denied")):
+        status = site.apply("m", site.upload("m", mlflow_folder(module)))
+        assert (reason(status), cause in message(status)) == ("ConversionFailed", True), message(status)
+    assert not (tmp_path / "escaped").exists()
+    assert triton.infer("m", {"features": np.tile(ROW, (5, 1))})["output"].tolist() == [[2, 4, 6]] * 5
+
+
+def test_mlflows_torchscript_is_served_as_it_is(pipeline):
+    files = mlflow_folder(None) | {"data/model.pth": torchscript_scaler(2)}
+    status = pipeline.publish("m", pipeline.upload("m", files))
+    assert (status.format, status.conversion) == ("torchscript", None)
+
+
+def test_zipmap_outputs_become_tensors(site, triton):
+    files = {"MLmodel": b"flavors: {onnx: {data: model.onnx}}", "model.onnx": graphs.ZIPMAP}
+    status = site.publish("m", site.upload("m", files))
+    assert "a column for each of the classes 0, 1, 2" in status.notes[0]
+    assert triton.infer("m", {"x": ROW})["y"].tolist() == ROW.tolist()
+
+
+def test_this_triton_has_no_library_that_a_text_model_could_lean_on(site):
+    probe = f"import importlib.util; importlib.util.find_spec('tokenizers') or exec({FAIL_ON_LOAD!r})"
+    assert "no good" in message(site.apply("m", site.upload("m", python_scaler(1, on_load=probe))))
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (described("GPT2LMHeadModel"), "generates text"),
+        (described("NovelModel", model_type="novel"), "NovelModel of the type novel is unknown"),
+        (
+            described("OursModel", auto_map={"AutoModel": "ours.OursModel"})
+            | {"ours.py": b"raise SystemExit"},
+            "needs its own code, which is never run",
+        ),
+        (described("BertModel") | {"tokenizer.json": b"{}"}, "The tokeniser does not load"),
+        (
+            described("BertModel") | {"modules.json": b'[{"path": "", "type": "ours.Sparse"}]'},
+            "lists ours.Sparse",
+        ),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_cannot_be_converted_is_refused_before_its_weights_are_pulled(pipeline, proxy, files, cause):
+    status = pipeline.apply("m", pipeline.upload("m", files))
+    assert (reason(status), cause in message(status)) == ("ConversionFailed", True), message(status)
+    assert not [each for each in proxy.downloads if "safetensors" in each.path]
+
+
+def test_a_trainers_state_is_neither_pulled_nor_watched(pipeline, proxy):
+    state = ["optimizer.pt", "rng_state_0.pth", "training_args.bin", "pytorch_model.bin", "runs/events.json"]
+    snapshots = [f"checkpoint-9/{name}" for name in ("config.json", "model.safetensors", "optimizer.pt")]
+    uri = pipeline.upload("m", described("BertModel") | dict.fromkeys([*state, *snapshots], b"state"))
+    assert "The checkpoint does not load" in message(pipeline.apply("m", uri))
+    assert {each.path.rpartition("/m/")[2] for each in proxy.downloads} == set(described(""))
+    pulled = len(proxy.downloads)
+    pipeline.upload("m", {"checkpoint-10/optimizer.pt": b"state"})
+    assert (reason(pipeline.again("m")), len(proxy.downloads)) == ("ConversionFailed", pulled)
+
+
+def test_without_the_extra_the_message_names_it(pipeline, monkeypatch):
+    monkeypatch.setattr(convert, "find_spec", lambda name: None)
+    assert "Install the extra named convert" in message(
+        pipeline.apply("m", pipeline.upload("m", described("BertModel")))
+    )

@@ -1,0 +1,111 @@
+"""What is converted, for which task, and what is refused from the settings alone."""
+
+import pytest
+
+from dev.staging import spec_with
+from tests.support import graphs
+from tests.support.checkpoints import as_json, described
+from tests.support.examining import PYTHON_SOURCE, write
+from triton_operator.conversion.choice import recipes_for
+from triton_operator.errors import StallingError
+from triton_operator.limits import Limits
+from triton_operator.repository.digest import FileEntry
+from triton_operator.repository.tree import SourceTree
+
+BERT = described("BertModel")
+IMAGES = {"preprocessor_config.json": "{}", "vocab.txt": False}
+ADAPTER = {"adapter_config.json": '{"base_model_name_or_path": "org/base"}', "adapter_model.safetensors": ""}
+
+
+def recipes(folder, files, **spec):
+    files = {name: content for name, content in files.items() if content is not False}
+    tree = SourceTree(write(folder, files), dict.fromkeys(files, FileEntry(0, "")))
+    return recipes_for(tree, spec_with(**spec), Limits())
+
+
+@pytest.mark.parametrize(
+    ("files", "task"),
+    [
+        (BERT, "Embedding"),
+        (described("BertForMaskedLM"), "Embedding"),
+        (described("Qwen3ForCausalLM") | {"modules.json": "[]"}, "Embedding"),
+        (described("GPT2ForSequenceClassification") | {"modules.json": "[]"}, "TextClassification"),
+        (
+            described("BertForTokenClassification") | {"optimizer.pt": "", "train.py": ""},
+            "TokenClassification",
+        ),
+        (described("ResNetForImageClassification") | IMAGES, "ImageClassification"),
+        (described("Dinov2Model") | IMAGES, "ImageEmbedding"),
+        (BERT | {"config.json": BERT["config.json"].decode().encode("utf-16")}, "Embedding"),
+    ],
+)
+def test_the_task_comes_from_the_checkpoints_files(tmp_path, files, task):
+    assert [(each.converter, each.task) for each in recipes(tmp_path, files)] == [("checkpoint", task)]
+
+
+@pytest.mark.parametrize(
+    ("files", "spec"),
+    [
+        (BERT | {"model.py": PYTHON_SOURCE}, {}),
+        (BERT | {"serve.py": PYTHON_SOURCE}, {}),
+        (BERT | {"config.pbtxt": ""}, {}),
+        (BERT | {"model.onnx": graphs.DOUBLES}, {"task": "Tensors"}),
+        (BERT | {"traced.pt": ""}, {}),
+        (BERT, {"format": "other"}),
+        (BERT, {"config": {"backend": "vllm"}}),
+        ({"1/model.onnx": graphs.ZIPMAP, "2/model.onnx": graphs.DOUBLES}, {}),
+        ({"model.onnx": graphs.ZIPMAP, "config.pbtxt": 'backend: "python"'}, {}),
+    ],
+)
+def test_what_triton_is_meant_to_load_as_it_is_is_left_alone(tmp_path, files, spec):
+    assert recipes(tmp_path, files, **spec) == []
+
+
+def test_each_numbered_folder_is_converted_in_its_place(tmp_path):
+    files = {"9/model.onnx": graphs.ZIPMAP, "10/model.onnx": graphs.ZIPMAP, "3/model.onnx": graphs.DOUBLES}
+    assert [(each.path, each.target) for each in recipes(tmp_path, files)] == [
+        ("10/model.onnx", "10"),
+        ("9/model.onnx", "9"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("files", "spec", "cause"),
+    [
+        (described("T5ForConditionalGeneration"), {}, "generates text.*vLLM"),
+        (ADAPTER, {}, r"LoRA adapter without its base model \(org/base\).*merge_and_unload"),
+        (BERT | ADAPTER, {}, "both a model and an adapter"),
+        (BERT | {"vocab.txt": False}, {}, "no tokeniser"),
+        (described("ViTModel", num_channels=3) | {"vocab.txt": False}, {}, "no preprocessor_config.json"),
+        (described("BertModel", quantization_config={"bits": 4}), {}, "quantised"),
+        (BERT | {"config.json": "{"}, {}, "config.json does not parse"),
+        (BERT | {"config.json": "[]"}, {}, "config.json does not hold a dict"),
+        (BERT | {"config.json": "{}"}, {}, "names no architecture"),
+        (
+            {f"checkpoint-{step}/{name}": "" for step in (90, 100) for name in BERT},
+            {},
+            "such as checkpoint-100/",
+        ),
+        (
+            BERT
+            | {"model.safetensors": False, "model-1.safetensors": ""}
+            | {"model.safetensors.index.json": as_json({"weight_map": {"a": "model-2.safetensors"}})},
+            {},
+            "the shard model-2.safetensors, which the source lacks",
+        ),
+        ({"model.onnx": graphs.DOUBLES}, {"task": "Embedding"}, "needs a transformers checkpoint"),
+        ({"MLmodel": "flavors: {python_function: {}, sklearn: {}}"}, {}, "flavour sklearn.*skl2onnx"),
+        ({"MLmodel": "flavors: 3"}, {}, "not as MLflow writes it"),
+        ({"MLmodel": "flavors: {pytorch: {model_data: data}}"}, {}, "no model.pth"),
+        (
+            {"MLmodel": "flavors: {transformers: {source_model_name: org/name, source_model_revision: abc}}"},
+            {},
+            "Set source.uri to hf://org/name@abc",
+        ),
+        ({"MLmodel": "flavors: {transformers: {model_binary: ../..}}"}, {}, "no config.json"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_refusal_names_the_cause_and_what_to_do(tmp_path, files, spec, cause):
+    with pytest.raises(StallingError, match=cause):
+        recipes(tmp_path, files, **spec)
