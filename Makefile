@@ -6,8 +6,8 @@ unexport PYTHONDONTWRITEBYTECODE # the tests start Python hundreds of times
 
 BIN := .venv/bin
 VENV := .venv/.installed
-# In the order of the files, so that the long ones start first.
-PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+# In the order of the files, so that the long ones start first. Tests mostly wait for Triton, hence the many workers.
+PYTEST := $(BIN)/pytest -n 6 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-all tools lint bench soak generate image cluster-test cluster-images cluster-test-existing
 

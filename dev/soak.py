@@ -111,7 +111,8 @@ def _next_wish(kind: str, served: Wish, version: int, serial: int) -> Wish:
 
 
 class _Traffic:
-    def __init__(self, servers: list[Triton], models: list[str], tally: Counter[str]) -> None:
+    def __init__(self, servers: list[Triton], models: list[str], tally: Counter[str], pause: float) -> None:
+        self._pause = pause
         self.right: set[float] = set()
         self.between: set[float] = set()
         self._tally, self._lock, self._stop = tally, threading.Lock(), threading.Event()
@@ -131,7 +132,7 @@ class _Traffic:
             thread.join()
 
     def _ask(self, server: Triton, model: str) -> None:
-        while not self._stop.wait(0.005):
+        while not self._stop.wait(self._pause):
             right, between, verdict = self.right, self.between, None
             try:
                 answer = ask(server, model)
@@ -148,8 +149,15 @@ class _Traffic:
 
 
 def soak(
-    cluster: Cluster, minio: Minio, namespace: str, folder: Path, mode: Mode, rollouts: int
+    cluster: Cluster,
+    minio: Minio,
+    namespace: str,
+    folder: Path,
+    mode: Mode,
+    rollouts: int,
+    pause: float = 0.005,
 ) -> Counter[str]:
+    """Each client waits for `pause` seconds between its requests."""
     tally: Counter[str] = Counter()
     repository, bucket = folder / "volume" / "repository", minio.create_bucket(namespace)
 
@@ -193,7 +201,7 @@ def soak(
             cluster.kubectl(
                 "wait", "-n", namespace, f"tm/{ENSEMBLE}", "--for=condition=Ready", "--timeout=120s"
             )
-        traffic = _Traffic(servers, [MODEL, ENSEMBLE] if tried else [MODEL], tally)
+        traffic = _Traffic(servers, [MODEL, ENSEMBLE] if tried else [MODEL], tally, pause)
         traffic.right = {served.answer}
         stack.enter_context(traffic)
 

@@ -138,6 +138,10 @@ def _install_triton_python(folder: Path, pins: tuple[str, ...]) -> None:
     venv.create(folder, symlinks=True)
     packages = folder / "lib" / f"python{PYTHON}" / "site-packages"
     _pip_install(packages, *pins)
+    (packages / "quick_start.py").symlink_to(ROOT / "dev/backends/quick_start.py")
+    (packages / "quick_start.pth").write_text(
+        "import os; os.getenv('QUICK_START') and __import__('quick_start')\n"
+    )
     # Puts torch and onnxruntime behind the old numpy.
     (packages / "main.pth").write_text(
         "import os, sys; sys.path += filter(None, [os.getenv('MODEL_PACKAGES')])\n"

@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from contextlib import ExitStack
@@ -11,6 +12,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+os.environ["QUICK_START"] = "1"  # see dev/backends/quick_start.py
+gc.set_threshold(100_000)  # with torch and transformers imported, each full collection is slow
 
 
 def pytest_addoption(parser):
@@ -49,7 +53,7 @@ def bucket(minio):
     return minio.create_bucket(f"models-{uuid.uuid4().hex[:12]}")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # an idle API server costs more in a session than starting another
 def cluster(tmp_path_factory):
     from dev.cluster import Cluster
 

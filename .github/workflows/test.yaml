@@ -27,5 +27,6 @@ jobs:
           cache: pip
       - run: .ci/run
         env:
+          PYTHON: python3
           # Without this repository variable, torch comes with several GB of CUDA libraries.
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}

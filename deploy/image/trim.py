@@ -5,6 +5,7 @@ import pkgutil
 import shutil
 import sysconfig
 from pathlib import Path
+from typing import get_args
 
 UNUSED = (
     "pip*",
@@ -20,6 +21,7 @@ UNUSED = (
     "onnxruntime/quantization",
     "onnxruntime/tools",
     "onnxruntime/transformers",
+    "onnx/backend/test",
     "kubernetes/aio",
     "botocore/data/*/",
     "hf_xet*",  # files come from the Hub over plain HTTP
@@ -44,10 +46,14 @@ def main() -> None:
 
     for module in pkgutil.walk_packages(triton_operator.__path__, "triton_operator."):
         importlib.import_module(module.name)
+    from triton_operator.conversion.recipe import Converter
     from triton_operator.formats.registry import FORMATS
     from triton_operator.sandbox.work import warm_up
 
-    for library in {manager.library for manager in FORMATS.values() if manager.library}:
+    for library in {
+        *(manager.library for manager in FORMATS.values() if manager.library),
+        *get_args(Converter),
+    }:
         warm_up(library)
     importlib.import_module("tritonclient.grpc")
 

@@ -120,7 +120,7 @@ def test_a_classifier_through_its_life(site, triton, tmp_path, conversions, monk
     paired = triton.infer("m", {"text": texts("good"), "text_pair": texts("bad film")})
     np.testing.assert_allclose(paired["scores"], scores_of(first, ["good"], text_pair="bad film"), atol=1e-4)
     for bad, cause in (
-        (b"caf\xe9", "400 .* text 1 is not UTF-8"),
+        (b"caf\xe9", "400 .*text 1 is not UTF-8"),
         (b"a" * (MAX_TEXT_BYTES + 1), "the most is"),
     ):
         with pytest.raises(InferenceError, match=cause):

@@ -47,7 +47,7 @@ def hold_back(pipeline, triton, monkeypatch):
             wait_until(lambda: not loading())
             deadline = time.monotonic() + 2.2
             while not loading() and time.monotonic() < deadline:
-                time.sleep(0.005)
+                time.sleep(0.02)
 
     def rename(source, target, rename=os.rename):
         await_load(source)

@@ -406,6 +406,7 @@ def test_a_trial_that_outlasts_the_load_timeout_goes_on_in_a_later_pass(pipeline
         wait_until(lambda: "still loading" in message(pipeline.again("m")))
     assert len(trials(pipeline.repository)) == 1
     gate.touch()
+    wait_until(lambda: any(row.get("state") == "READY" for row in triton.index()))
     wait_until(lambda: pipeline.again("m").holds("Ready"))
     assert (triton.log().count("successfully loaded '.trial-"), leftovers(pipeline.root)) == (1, [])
 

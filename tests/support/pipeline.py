@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from dev.samples import model_manifest, torchscript_scaler, upload
+from tests.support import examining
 from tests.support.s3_fixtures import proxy
 from triton_operator.api.resource import TritonModel
 from triton_operator.api.secret import Secret
@@ -18,7 +19,6 @@ from triton_operator.reconcile.environment import Environment, Runtime
 from triton_operator.reconcile.run import run_pass
 from triton_operator.reconcile.status import summarise
 from triton_operator.repository.volume import Volume
-from triton_operator.sandbox.runner import Sandbox
 from triton_operator.serving.fleet import Fleet
 from triton_operator.sources.access import AccessPolicy
 
@@ -112,8 +112,7 @@ class Pipeline:
 
 @pytest.fixture(scope="module")
 def sandbox():
-    with closing(Sandbox("auto", Limits())) as running:
-        yield running
+    return examining.sandbox()
 
 
 @pytest.fixture
