@@ -13,7 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-os.environ["QUICK_START"] = "1"  # see dev/backends/quick_start.py
+os.environ.setdefault("QUICK_START", "1")  # see dev/backends/quick_start.py
 gc.set_threshold(100_000)  # with torch and transformers imported, each full collection is slow
 
 

@@ -86,7 +86,7 @@ class _Builder:
 
     def operator(self, tag: str, source: Path) -> tuple[str, Path]:
         def build(image: str) -> None:
-            self._download(_TORCH, "hatchling", str(source))
+            self._download(_TORCH, "hatchling", f"{source}[convert]")
             self._build(image, source, f"--build-arg=BASE={self._base}")
 
         return self.cached(f"{REPOSITORY}:{tag}", [source / path for path in _OPERATOR_FILES], build)

@@ -257,7 +257,7 @@ def test_raising_the_limit_that_a_refusal_names_leads_to_a_served_model(site, tr
 
 def test_a_long_error_keeps_its_cause(site):
     status = site.apply(
-        "m", site.upload("m", python_scaler(1, on_load="raise OSError('x' * 6000 + ' the cause')"))
+        "m", site.upload("m", python_scaler(1, on_load="raise OSError('x' * 30000 + ' the cause')"))
     )
     assert (reason(status), "the cause" in message(status), len(message(status))) == (
         "LoadFailed",

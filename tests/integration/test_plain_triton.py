@@ -268,6 +268,32 @@ def test_a_model_whose_warm_up_calls_a_later_one_is_ready_once_that_is(site, tri
     assert ask(triton, "m") == 3
 
 
+def test_a_model_that_reads_a_later_ones_file_is_ready_once_that_is(site, triton):
+    reads = "self.offset = float(open(args['model_repository'] + '/../later/1/w').read())"
+    assert reason(site.apply("m", site.upload("m", python_scaler(1, on_load=reads)))) == "DependencyNotReady"
+    assert "later" in site.outcome.depends_on
+    site.publish("later", site.upload("later", python_scaler(1) | {"w": b"10"}))
+    assert (site.again("m").holds("Ready"), ask(triton, "m")) == (True, 11)
+
+
+def test_a_number_that_only_running_reveals_leads_to_versioning_source(site, triton):
+    reads = "self.offset = float(open(args['model_repository'] + f'/{3 - 2}/w').read())"
+    code = python_scaler(1, on_load=reads)
+    files = {"config.pbtxt": code["config.pbtxt"], "1/model.py": code["model.py"], "1/w": b"10"}
+    uri = site.upload("m", files)
+    assert "set spec.versioning to Source" in message(site.apply("m", uri, version=2))
+    site.publish("m", uri, versioning="Source")
+    assert ask(triton, "m") == 11
+
+
+@pytest.mark.parametrize("path", ["envs/env.tar.gz", "env.tar.gz"])
+def test_an_environment_that_is_in_no_models_folder_is_named_with_where_to_put_it(site, path):
+    config = {"parameters": {"EXECUTION_ENV_PATH": {"stringValue": f"$$TRITON_MODEL_DIRECTORY/../{path}"}}}
+    status = site.apply("m", site.upload("m", python_scaler(1)), config=config)
+    assert f"waits for {path!r}" in message(status)
+    assert "set the path to $$TRITON_MODEL_DIRECTORY/env.tar.gz" in message(status)
+
+
 def test_a_stub_of_the_models_own_is_the_one_that_runs(site, triton):
     real = tools.triton_home() / "backends/python/triton_python_backend_stub"
     stub = {real.name: f'#!/bin/sh\nOWN_STUB=50 exec {real} "$@"\n'.encode()}

@@ -16,11 +16,12 @@ from dev.triton import Triton
 RESTRICTED = ["--http-restricted-api=model-repository:key=secret"]
 # Each server's models, with their versions. Those that are negative fail to load.
 SERVERS = {
-    "whole": {"a": 1, "b": 2, "nowhere": -1, ".trial-a-0": 1},
+    "whole": {"a": 1, "b": 2, "nowhere": -1, ".trial-a-0": 1, ".net-a-0": 1},
     "twin": {"a": 1, "b": 2, "nowhere": -1},
     "failed": {"a": 1, "b": -2},
     "other": {"a": -1, "b": 2},
     "behind": {"b": 1},
+    "no-network": {"a": 1, "b": 2, ".net-a-0": -1},
 }
 
 
@@ -53,6 +54,7 @@ def servers(needs_triton, tmp_path_factory):
         ("failed", ["failed", "other"], None),
         ("other", ["failed", "other"], None),
         ("behind", ["behind", "whole"], None),
+        ("no-network", ["whole"], ".net-a-0"),
     ],
     ids=[
         "a model broken everywhere, and a trial",
@@ -66,6 +68,7 @@ def servers(needs_triton, tmp_path_factory):
         "neither has all",
         "so both stay",
         "a rollout has not reached it",
+        "a text model's network failed",
     ],
 )
 def test_a_pod_is_held_back_only_by_what_the_service_serves(servers, tmp_path, pod, in_service, lacks):

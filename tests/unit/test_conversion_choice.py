@@ -80,7 +80,8 @@ def test_each_numbered_folder_is_converted_in_its_place(tmp_path):
         (described("BertModel", quantization_config={"bits": 4}), {}, "quantised"),
         (BERT | {"config.json": "{"}, {}, "config.json does not parse"),
         (BERT | {"config.json": "[]"}, {}, "config.json does not hold a dict"),
-        (BERT | {"config.json": "{}"}, {}, "names no architecture"),
+        (BERT | {"config.json": '{"model_type": "bert"}'}, {}, "names no architecture"),
+        (BERT | {"config.json": '{"architecture": "resnet18"}'}, {}, "transformers did not save this model"),
         (
             {f"checkpoint-{step}/{name}": "" for step in (90, 100) for name in BERT},
             {},

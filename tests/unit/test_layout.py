@@ -72,6 +72,20 @@ def test_loose_files_go_into_the_version_except_what_triton_seeks_beside_it(tmp_
     assert set(layout.versions[1].files) == {"model.onnx", *inside}
 
 
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [
+        ("net.onnx", {"config": {"defaultModelFilename": "net.onnx"}}),
+        ("model.xml", {}),
+        ("model.dali", {"config": {"backend": "dali"}}),
+        ("trees.json", {"config": {"backend": "fil"}, "versioning": "Source"}),
+    ],
+)
+def test_a_model_file_beside_the_versions_is_not_served_in_their_place(tmp_path, name, spec):
+    layout = arranged(tmp_path, {"model.onnx": ONNX, f"3/{name}": ONNX}, **spec)
+    assert (layout.versions, list(layout.shared.files)) == ({3: Folder({name: f"3/{name}"})}, ["model.onnx"])
+
+
 def test_a_model_directory_keeps_its_shape(tmp_path):
     files = {
         "config.pbtxt": LABELLED,

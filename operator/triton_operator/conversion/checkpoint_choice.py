@@ -34,6 +34,10 @@ def checkpoint_recipe(
     own, others = (_inside(names, folder) for folder in (path, beside))
     _require_whole_model(root / path, own, names)
     config = read_settings(root / path / "config.json", dict)
+    if "model_type" not in config:
+        raise cannot_convert(
+            f"config.json has no model_type, so transformers did not save this model. {OWN_EXPORT}"
+        )
     if config.get("quantization_config"):
         raise cannot_convert(
             "The checkpoint is quantised. Point source.uri at one with floating-point weights."

@@ -33,7 +33,7 @@ def arrange(tree: SourceTree | None, name: str, spec: Spec, limits: Limits) -> L
         Folder({path: path for path in tree.files}, tree.folders),
         lambda path: path != config_path and BYTECODE_CACHE not in path.split("/"),
     )
-    numbers = _version_folders(everything)
+    numbers = _version_folders(everything, name, spec, config)
     if numbers:
         shared = _select(everything, lambda path: _top(path) not in numbers)
         versions = {int(number): _inside(everything, number) for number in sorted(numbers, key=int)}
@@ -91,12 +91,13 @@ def _inside(folder: Folder, name: str) -> Folder:
     return Folder(files, tuple(path.partition("/")[2] for path in below.folders))
 
 
-def _version_folders(source: Folder) -> set[str]:
+def _version_folders(source: Folder, model: str, spec: Spec, config: ModelConfig) -> set[str]:
     numbers = set(filter(VERSION_FOLDER.fullmatch, _top_folders(source)))
     usual = {manager.filename for manager in FORMATS.values()}
-    if usual & source.files.keys() and not any(
-        f"{n}/{name}" in source.files for n in numbers for name in usual
-    ):
+    endings = ("xml", "savedmodel", "graphdef", config.backend, model.partition(".")[2])
+    sought = {*usual, _top(config.default_model_filename), *(f"model.{ending}" for ending in endings)}
+    inside = {_top(path.partition("/")[2]) for path in source.files if _top(path) in numbers}
+    if usual & source.files.keys() and not (spec.mirrors or sought & inside):
         return set()  # the model is at the top, so these folders are its data
     for number in numbers:
         if len(number) > len(str(MAX_VERSION)) or int(number) > MAX_VERSION:

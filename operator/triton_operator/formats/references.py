@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from triton_operator.api.spec import is_model_name
-from triton_operator.formats.folders import Folder
+from triton_operator.formats.folders import Folder, Layout
 from triton_operator.limits import MIB
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.repository.tree import SourceTree
@@ -16,12 +16,14 @@ SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt", 
 MAX_TEXT_BYTES = MIB
 _MAX_CALLEES = 32
 _JOINS = ("join", "joinpath", "Path", "PurePath")
+# What stands in a path for a part that is computed.
+_A_FOLDER, _ANYTHING = "\0", "\1"
+_FOLDER_WORDS = re.compile("repo|model|dir|path|root|folder|base", re.IGNORECASE)
 
 
-def who_names_folder(
-    number: int, model: str, config: ModelConfig, tree: SourceTree, version: Folder, shared: Folder
-) -> str | None:
-    """Names a file of the source that would lead somewhere else if the version got another number."""
+def who_names_folder(model: str, config: ModelConfig, tree: SourceTree, layout: Layout) -> str | None:
+    """Names a file of the source that would lead somewhere else if its one version got another number."""
+    ((number, version),) = layout.versions.items()
     entries = "|".join(map(re.escape, {path.partition("/")[0] for path in version.files})) or "(?!)"
     above = rf"(?:(?<![\w.-])(?:{re.escape(model)}|\.\.)|\}}|%s|DIRECTORY)"
     in_a_path = re.compile(rf"{above}/{number}(?![\w.-])|(?<![\w/.-])\.?/?{number}/(?:{entries})(?![\w.-])")
@@ -32,15 +34,17 @@ def who_names_folder(
     values = [each.string_value for each in config.parameters.values()]
     if any(map(is_named, [*values, *(output.label_filename for output in config.output)])):
         return "the config"
-    for path, text in _texts(tree, version.files, shared.files):
+    for path, text in _texts(tree, version.files, layout.shared.files):
         if str(number) not in text:
             continue
         if not (code := _parse(text) if path.endswith(".py") else None):
-            found = is_named(text)
+            # Beside loose files, a path that leads to none of them only says where a run was saved.
+            found = is_named(text) and bool(layout.numbered or re.search(rf"{number}/(?:{entries})", text))
         else:
-            found = any(map(is_named, _literals(code))) or any(
-                _uses_number(node, number) for node in ast.walk(code)
-            )
+            constants = _constants(code)
+            found = any(map(is_named, _literals(code)))
+            with suppress(RecursionError):
+                found = found or any(_uses_number(node, number, constants) for node in ast.walk(code))
         if found:
             return path
     return None
@@ -81,23 +85,46 @@ def _literals(code: ast.AST) -> Iterator[str]:
             yield node.value
 
 
-def _uses_number(node: ast.AST, number: int) -> bool:
+def _constants(code: ast.AST) -> dict[str, object]:
+    return {
+        ast.unparse(target): node.value.value
+        for node in ast.walk(code)
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+        for target in node.targets
+    }
+
+
+def _uses_number(node: ast.AST, number: int, constants: Mapping[str, object]) -> bool:
     """Says whether an expression joins the number to a path, or compares Triton's model_version with it."""
-    part = rf"/?{number}(/.*)?"
+
+    def value_of(part: ast.AST) -> object:
+        return part.value if isinstance(part, ast.Constant) else constants.get(ast.unparse(part))
+
+    def text(part: ast.AST) -> str:
+        match part:
+            case ast.Constant() | ast.Name() | ast.Attribute() if value_of(part) is not None:
+                return str(value_of(part))
+            case ast.FormattedValue(value=inner) | ast.Call(func=ast.Name(id="str"), args=[inner]):
+                return text(inner)
+            case ast.JoinedStr(values=values):
+                return "".join(map(text, values))
+            case ast.BinOp(op=ast.Add(), left=left, right=right):
+                return text(left) + text(right)
+            case ast.List(elts=parts) | ast.Tuple(elts=parts):
+                return "/".join(map(text, parts))
+        return _A_FOLDER if _FOLDER_WORDS.search(ast.unparse(part)) else _ANYTHING
+
     match node:
         case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if name in _JOINS:
-            operands = node.args
-        case ast.BinOp(op=ast.Div()):
-            operands = [node.right]
+            path = "/".join(map(text, node.args)).replace(_ANYTHING, _A_FOLDER)
+        case ast.BinOp(op=ast.Div()) if not isinstance(value_of(node.right), int):
+            path = f"{_A_FOLDER}/{text(node.right)}"
         case ast.BinOp(op=ast.Add()):
-            operands, part = [node.right], rf"/{number}(/.*)?"
+            path = text(node).replace(_ANYTHING, _A_FOLDER)
         case ast.JoinedStr():
-            operands, part = node.values[1:], rf"/{number}/.*"
+            path = text(node).replace(f"{_ANYTHING}/{number}/", f"{_A_FOLDER}/{number}/")
         case ast.Compare() if "model_version" in _literals(node):
-            operands = [node.left, *node.comparators]
+            return str(number) in map(text, (node.left, *node.comparators))
         case _:
             return False
-    return any(
-        isinstance(each, ast.Constant) and isinstance(each.value, str) and re.fullmatch(part, each.value)
-        for each in operands
-    )
+    return bool(re.search(rf"{_A_FOLDER}/+{number}(/|$)", path))

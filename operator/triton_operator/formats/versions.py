@@ -29,7 +29,8 @@ def choose_versions(
     elif len(numbers) > 1:
         why, latest = "several folders are mirrored as they are", len(numbers)
     else:
-        who = who_names_folder(numbers[0], name, config, tree, layout.versions[numbers[0]], layout.shared)
+        # Loose files have no number but the one that they are given.
+        who = who_names_folder(name, config, tree, layout) if layout.numbered or not spec.version else None
         if not spec.version and numbers[0] == max(config.version_policy.specific.versions, default=None):
             who = who or "the version_policy"
         return replace(layout, served=tuple(numbers), keeps_numbers=who and f"{who} names that folder")

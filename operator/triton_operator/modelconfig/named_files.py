@@ -34,9 +34,9 @@ def own_files(config: ModelConfig, model: str) -> Iterator[NamedFile]:
 
 
 def borrowed_files(config: ModelConfig, model: str) -> dict[str, str]:
-    """Gives those in other folders of the repository, each under the name of its folder."""
+    """Gives those in other folders of the repository, each under the name of its top-level entry."""
     folder, path = _environment(config, model)
-    return {folder: path} if path and folder not in (model, "..") else {}
+    return {folder: path} if folder not in (model, "", ".", "..") else {}
 
 
 def _environment(config: ModelConfig, model: str) -> tuple[str, str]:

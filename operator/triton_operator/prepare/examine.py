@@ -178,7 +178,7 @@ def _check_whole(text: str, config: ModelConfig, version: int, limits: Limits) -
     if version not in modelconfig.served_versions(config, [version]):
         raise invalid(
             f"The config's version_policy would not serve version {version}. "
-            "Remove the policy, or set spec.version to a number that it serves."
+            "Remove the policy, set spec.version to a number that it serves, or set spec.versioning to Source."
         )
     if len(text.encode()) > limits.max_config_bytes:
         raise StallingError(

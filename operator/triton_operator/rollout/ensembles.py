@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 
 from triton_operator.api.spec import check_model_name
 from triton_operator.errors import Reason, StallingError, TransientError
@@ -62,8 +63,9 @@ def check_members(volume: Volume, model: str, revision: Revision) -> None:
         if lender in revision.members and not os.path.exists(volume.store(lender).live / path):
             raise TransientError(
                 Reason.DEPENDENCY_NOT_READY,
-                f"The config's EXECUTION_ENV_PATH waits for {path!r} in the folder of the model {lender!r}. "
-                "Apply a TritonModel that has it there, or see why that is not Ready.",
+                f"The config's EXECUTION_ENV_PATH waits for {str(Path(lender, path))!r} in the repository. "
+                f"If {lender!r} is a model, apply its TritonModel. If not, put the environment beside this model's "
+                f"versions, and set the path to $$TRITON_MODEL_DIRECTORY/{Path(lender, path).name}.",
             )
     configs: dict[str, ModelConfig] = {}
     missing = []

@@ -4,6 +4,7 @@ Each version that the change will load gets a trial of its own, because Triton c
 model fails while another loads. It is also put in the place of that version in each ensemble that uses it.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -39,6 +40,9 @@ _MAX_NOTE = 1000
 _IN_DISGUISE = (
     " In its trial, a model has another name and folder, and a dummy config.pbtxt."
     " If it relies on one of those, add Trial to spec.skipChecks."
+)
+_RENUMBERED = (
+    " It reads the folder of another version. To keep the source's number, set spec.versioning to Source."
 )
 
 
@@ -198,7 +202,10 @@ class Trial:
             error.message = error.message.replace(name, self._store.name)
             refused = error.reason is Reason.LOAD_FAILED and not isinstance(error, KillsServer)
             if refused and self._target.format is Format.PYTHON:
-                error.message += _IN_DISGUISE
+                missed = re.search(
+                    rf"No such file.*/{re.escape(self._store.name)}/([0-9]+)[/']", error.message
+                )
+                error.message += _RENUMBERED if missed and int(missed[1]) != version else _IN_DISGUISE
             raise
 
     def _load(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from triton_operator.limits import MIB
 from triton_operator.serving.errors import Down, Refused
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,9 @@ _OPTIONS = (
     # Finds a node that vanished during a load. Triton drops a client that pings more often than every 5 minutes.
     ("grpc.keepalive_time_ms", 360_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # Triton's error comes as metadata, of which gRPC takes only 16 KiB by default.
+    ("grpc.max_metadata_size", 16 * MIB),
+    ("grpc.absolute_max_metadata_size", 16 * MIB),
 )
 
 

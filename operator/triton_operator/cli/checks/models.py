@@ -146,7 +146,7 @@ def _member_problems(folder: Path, read: Mapping[str, _Model]) -> Iterator[str]:
     for lender, path in modelconfig.borrowed_files(config, folder.name).items():
         if not os.path.exists(folder.parent / lender / path):
             found.append(
-                Problem(("parameters",), f"EXECUTION_ENV_PATH needs {lender}/{path} in this repository")
+                Problem(("parameters",), f"EXECUTION_ENV_PATH needs {Path(lender, path)} in this repository")
             )
     yield from located(found, config, text, str(folder / CONFIG))
     config.name = folder.name
