@@ -18,10 +18,22 @@ from dev.pretrained import SENTIMENT
 from dev.samples import FAIL_ON_LOAD, python_scaler, torchscript_scaler
 from dev.triton import InferenceError, Triton
 from tests.support import graphs
-from tests.support.checkpoints import LIMIT, TEXT, TINY, as_json, described, model_of, saved, texts, tokeniser
+from tests.support.checkpoints import (
+    LIMIT,
+    TEXT,
+    TINY,
+    VOCABULARY,
+    as_json,
+    described,
+    model_of,
+    saved,
+    texts,
+    tokeniser,
+)
 from tests.support.models import leftovers, message, reason, snapshot
 from tests.support.pipeline import pipeline, proxy, sandbox
 from tests.support.served import ROW, site
+from triton_operator.conversion.tensor_tasks import _describe
 from triton_operator.conversion.text_model import MAX_TEXT_BYTES
 from triton_operator.prepare import convert
 from triton_operator.rollout import leftovers as clearing
@@ -30,6 +42,11 @@ __all__ = ["pipeline", "proxy", "sandbox", "site"]
 pytestmark = pytest.mark.slow
 
 SENTENCES = ["good film", "", "the bad film in london . ada", "é😀 good", "bad " * 500]
+BART = {"vocab_size": len(VOCABULARY), "d_model": 8, "init_std": 0.5, "max_position_embeddings": LIMIT} | {
+    f"{half}_{size}": 1
+    for half in ("encoder", "decoder")
+    for size in ("layers", "attention_heads", "ffn_dim")
+}
 
 
 @pytest.fixture(scope="module")
@@ -210,6 +227,26 @@ def test_an_mlflow_tagger_gives_the_pipelines_entities_also_when_triton_polls(
     assert [path.name for path in pipeline.repository.iterdir() if path.is_dir()] == []
 
 
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("LlamaForSequenceClassification", TEXT | {"pad_token_id": None}),
+        ("BartForSequenceClassification", BART),
+    ],
+    ids=["no padding token", "counts its end tokens"],
+)
+def test_a_classifier_that_reads_the_last_token_is_right_in_a_batch(
+    site, triton, tmp_path, architecture, config
+):
+    model = model_of(architecture, **config | {"eos_token_id": VOCABULARY.index("[SEP]")})
+    ours = tokeniser(eos_token="[SEP]", model_input_names=["input_ids", "attention_mask"])
+    status = site.publish("m", site.upload("m", saved(tmp_path, model, ours)))
+    assert "alone" not in " ".join(status.notes)
+    sentences = ["good film", "bad [SEP] the [SEP] film", "the ada in london", "bad [PAD]"]
+    expected = [model(**ours(each, return_tensors="pt")).logits.detach()[0] for each in sentences]
+    np.testing.assert_allclose(triton.infer("m", {"text": texts(*sentences)})["logits"], expected, atol=1e-4)
+
+
 def test_an_embedding_follows_the_sentence_transformers_files(site, triton, tmp_path):
     model, dense = model_of("BertModel", **TEXT), torch.nn.Linear(8, 3)
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
@@ -218,7 +255,9 @@ def test_an_embedding_follows_the_sentence_transformers_files(site, triton, tmp_
             [{"path": path, "type": f"sentence_transformers.models.{kinds[path]}"} for path in kinds]
         ),
         "sentence_bert_config.json": b"\xef\xbb\xbf" + as_json({"max_seq_length": 9}),
-        "config_sentence_transformers.json": as_json({"prompts": {"q": "the "}, "default_prompt_name": "q"}),
+        "config_sentence_transformers.json": as_json(
+            {"prompts": {"q": "the "}, "default_prompt_name": "q", "truncate_dim": 2}
+        ),
         "1_Pooling/config.json": as_json({"pooling_mode_max_tokens": True}),
         "2_Dense/config.json": as_json({"in_features": 8, "out_features": 3}),
         "2_Dense/model.safetensors": save(
@@ -230,7 +269,7 @@ def test_an_embedding_follows_the_sentence_transformers_files(site, triton, tmp_
     for sentence, row in zip(SENTENCES, answer, strict=True):
         tokens = tokeniser()(f"the {sentence}", truncation=True, max_length=9, return_tensors="pt")
         expected = dense(model.float()(**tokens)[0].amax(1)).tanh()[0].detach()
-        np.testing.assert_allclose(row, expected / expected.norm(), atol=1e-4)
+        np.testing.assert_allclose(row, (expected / expected.norm())[:2], atol=1e-4)
 
 
 def test_an_image_model_gives_labels_or_embeddings_and_says_how_to_preprocess(site, triton, tmp_path):
@@ -281,7 +320,7 @@ def exported(module, *arguments, **options):
 def test_an_exported_program_keeps_its_names_and_axes(site, triton, conversions):
     class Net(torch.nn.Module):
         def forward(self, Left, factor, *, right):
-            return {"sum": Left.sum(1, keepdim=True) * factor + right, "Left": Left * 2}
+            return {"sum": Left.sum(1, keepdim=True) * factor + right, "Left": Left * 2, "mul": right + 1}
 
     rows, axes = torch.export.Dim("rows"), torch.export.Dim("length", min=3, max=9)
     shapes = {"Left": {0: rows, 1: axes}, "factor": None, "right": {0: rows}}
@@ -341,6 +380,32 @@ def test_zipmap_outputs_become_tensors(site, triton):
     status = site.publish("m", site.upload("m", files))
     assert "a column for each of the classes 0, 1, 2" in status.notes[0]
     assert triton.infer("m", {"x": ROW})["y"].tolist() == ROW.tolist()
+
+
+def test_a_zipmap_behind_an_encoder_of_categories_needs_an_example(site, triton):
+    graph = """g (string[N] colour) => (seq(map(string, float)) y) {
+        x = ai.onnx.ml.OneHotEncoder<cats_strings=["red", "blue"], zeros=0>(colour)
+        y = ai.onnx.ml.ZipMap<classlabels_strings=["warm", "cold"]>(x)
+    }"""
+    uri = site.upload("m", {"model.onnx": graphs.onnx_file(graph, opsets='"" : 17, "ai.onnx.ml" : 3')})
+    assert "Give spec.exampleInputs" in message(site.apply("m", uri))
+    example = {"name": "colour", "dataType": "STRING", "shape": [2], "data": ["red", "blue"]}
+    shape = site.publish("m", uri, exampleInputs=[example]).signature.inputs[0].shape
+    assert triton.infer("m", {"colour": texts("blue").reshape([1] * len(shape))})["y"].tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("processor", "steps"),
+    [
+        (
+            "MobileViT",
+            "reverse the channels to BGR, divide by 255, subtract [0.0, 0.0, 0.0], divide by [1.0, 1.0, 1.0]",
+        ),
+        ("EfficientNet", "divide by 255, subtract [0.5, 0.5, 0.5], divide by [0.25, 0.25, 0.25]"),
+    ],
+)
+def test_the_preprocessing_is_what_the_processor_really_does(processor, steps):
+    assert steps in _describe(getattr(transformers, f"{processor}ImageProcessorPil")(), [3, 8, 8])
 
 
 def test_this_triton_has_no_library_that_a_text_model_could_lean_on(site):

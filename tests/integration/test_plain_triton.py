@@ -255,7 +255,7 @@ def test_an_environment_in_another_models_folder_is_waited_for_and_kept(site, tr
 
 
 @pytest.mark.parametrize(
-    ("error", "waits_as"), [("answer.error().message()", "DependencyNotReady"), ("'no luck'", "LoadFailed")]
+    ("error", "waits_as"), [("answer.error().message()", "DependencyNotReady"), ("'no luck'", "TrialFailed")]
 )
 def test_a_model_whose_warm_up_calls_a_later_one_is_ready_once_that_is(site, triton, error, waits_as):
     uri = site.upload("m", {"1/model.py": (CALLS % error).encode(), "config.pbtxt": CONFIG + WARM_UP})

@@ -78,6 +78,8 @@ def test_each_numbered_folder_is_converted_in_its_place(tmp_path):
         (BERT | {"vocab.txt": False}, {}, "no tokeniser"),
         (described("ViTModel", num_channels=3) | {"vocab.txt": False}, {}, "no preprocessor_config.json"),
         (described("BertModel", quantization_config={"bits": 4}), {}, "quantised"),
+        (described("CLIPModel", text_config={}, vision_config={}), {}, "text and images together"),
+        (BERT | {"model_head.pkl": ""}, {}, "SetFit head"),
         (BERT | {"config.json": "{"}, {}, "config.json does not parse"),
         (BERT | {"config.json": "[]"}, {}, "config.json does not hold a dict"),
         (BERT | {"config.json": '{"model_type": "bert"}'}, {}, "names no architecture"),

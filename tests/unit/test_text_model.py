@@ -31,7 +31,8 @@ def counter(runs, **settings):
         "inputs": ["input_ids", "attention_mask"],
         "vocabulary": 4,
         "pad": 2,
-        "pads": True,
+        "shares": True,
+        "marker": None,
     }
     return TextModel(usual | {"prompt": "", "lower": True} | settings, tokenizer, network)
 
@@ -50,14 +51,20 @@ def test_each_bad_text_gets_its_own_error_and_fails_no_other():
 
 
 @given(st.lists(st.lists(st.integers(1, 600), min_size=1, max_size=4), min_size=1, max_size=8), st.booleans())
-def test_rows_come_back_in_order_however_they_are_grouped(requests, pads):
+def test_rows_come_back_in_order_however_they_are_grouped(requests, shares):
     runs = []
-    answers = counter(runs, pads=pads).answer(
+    answers = counter(runs, shares=shares).answer(
         [(texts(*("one " * n for n in each)), None) for each in requests]
     )
     assert [each["embedding"].ravel().tolist() for each in answers] == requests
     padding = sum(rows * length for rows, length in runs) - sum(map(sum, requests))
-    assert padding <= 256 * len(runs) * pads
+    assert padding <= 256 * len(runs) * shares
+
+
+def test_rows_share_a_run_only_with_as_many_of_the_marker():
+    runs = []
+    counter(runs, marker=WORDS["two"]).answer([(texts("one two", "two two", "one one two"), None)])
+    assert runs == [(2, 3), (1, 2)]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 import transformers
 
-from triton_operator.api.spec import ModelTask
 from triton_operator.conversion import export, sentence_modules, tensor_tasks, text_tasks
 from triton_operator.conversion.pretrained import load_config, load_model, load_tokeniser, model_class
 from triton_operator.conversion.recipe import Proven, Recipe
@@ -23,8 +22,7 @@ def screen(recipe: Recipe, root: Path) -> None:
     model_class(load_config(root / recipe.path), recipe.task)
     if recipe.task.takes_text:
         load_tokeniser(root / recipe.beside)
-    if recipe.task is ModelTask.EMBEDDING:
-        sentence_modules.read_recipe(root / recipe.path)
+        sentence_modules.read_recipe(root / recipe.path, recipe.task)
 
 
 def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:

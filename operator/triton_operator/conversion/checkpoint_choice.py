@@ -42,6 +42,20 @@ def checkpoint_recipe(
         raise cannot_convert(
             "The checkpoint is quantised. Point source.uri at one with floating-point weights."
         )
+    if (
+        "text_config" in config
+        and "vision_config" in config
+        and not architecture_of(config).endswith(_GENERATES)
+    ):
+        raise cannot_convert(
+            "The checkpoint takes text and images together. Save the half that you need on its own, as with "
+            f"CLIPVisionModel.from_pretrained(...).save_pretrained(). For both: {OWN_EXPORT}"
+        )
+    if "model_head.pkl" in own and not spec.task:
+        raise cannot_convert(
+            f"The checkpoint has a SetFit head, which is not converted. {OWN_EXPORT} "
+            "To serve it without the head, set spec.task to Embedding."
+        )
     has_tokeniser = any(map(_TOKENISER.fullmatch, others))
     sees = not has_tokeniser and (IMAGE_PROCESSOR in others or "num_channels" in config)
     task = spec.task or _detect_task(config, sentence_model="modules.json" in own, sees=sees)

@@ -55,8 +55,20 @@ def save(
         node.metadata_props.clear()  # stack traces, with which the same model would give other bytes elsewhere
     graph.metadata_props.clear()
     amend(graph)
+    _free_names(graph)
     exported.save(path)
     return graph
+
+
+def _free_names(graph: Any) -> None:
+    """Renames each inner value that has the name of an input or an output, as `embedding` often does."""
+    outer = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    for value in (
+        *graph.initializers.values(),
+        *(each for node in graph.all_nodes() for each in node.outputs),
+    ):
+        if outer.get(value.name, value) is not value:
+            value.name = f"{value.name}.inner"
 
 
 def shape_of(value: Any) -> list[int]:

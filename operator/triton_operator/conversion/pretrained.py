@@ -76,7 +76,8 @@ def load_model(folder: Path, task: ModelTask) -> Any:
     if missing:
         raise cannot_convert(
             f"The checkpoint has no weights for {', '.join(missing[:4])}, which {kind.__name__} needs, so its answers "
-            f"would be random. Use a checkpoint that was trained for {task}, or correct spec.task."
+            f"would be random. Use a checkpoint that was trained for {task}, or correct spec.task. "
+            "Tensors serves the class that the checkpoint names."
         )
     for name in (name for name, weight in model.named_parameters() if weight.isnan().any()):
         raise cannot_convert(

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from triton_operator.api.spec import ModelTask
 from triton_operator.conversion.checkpoint_choice import OWN_EXPORT
 from triton_operator.conversion.recipe import cannot_convert
 from triton_operator.conversion.settings import read_settings
@@ -32,17 +33,20 @@ class SentenceRecipe:
     max_length: int | None = None
     lower: bool = False
     prompt: str = ""
+    size: int | None = None
 
     def describe(self) -> str:
-        prompt = f" The prompt {self.prompt[:100]!r} is put before each text." if self.prompt else ""
+        cut = f", and cut to {self.size} values" if self.size else ""
         steps = "".join(f", then {kind}" for kind, _ in self.steps)
-        return f"The tokens are pooled by {' and '.join(self.modes)}{steps}.{prompt}"
+        return f"The tokens are pooled by {' and '.join(self.modes)}{steps}{cut}."
 
 
-def read_recipe(folder: Path) -> SentenceRecipe:
-    listed = read_settings(folder / "modules.json", list)
-    if not listed:
-        return SentenceRecipe()
+def read_recipe(folder: Path, task: ModelTask) -> SentenceRecipe:
+    """A cross-encoder has a prompt too, but no pooling."""
+    general = read_settings(folder / "config_sentence_transformers.json", dict)
+    prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
+    if task is not ModelTask.EMBEDDING or not (listed := read_settings(folder / "modules.json", list)):
+        return SentenceRecipe(prompt=prompt if task is not ModelTask.TOKEN_CLASSIFICATION else "")
     modules = [(each["type"].rpartition(".")[2], folder / each["path"]) for each in listed]
     kinds = [kind for kind, _ in modules]
     ours = all(each["type"].startswith("sentence_transformers.") for each in listed)
@@ -62,27 +66,32 @@ def read_recipe(folder: Path) -> SentenceRecipe:
         raise cannot_convert(
             f"{listed[1]['path']}/config.json is missing, or names no known pooling. Upload it."
         )
-    general = read_settings(folder / "config_sentence_transformers.json", dict)
-    prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
     if prompt and not pooling.get("include_prompt", True):
         raise cannot_convert(
             f"The pooling leaves the default prompt out, which is not converted. {OWN_EXPORT}"
         )
     text = read_settings(folder / "sentence_bert_config.json", dict)
     return SentenceRecipe(
-        modes, tuple(modules[2:]), text.get("max_seq_length"), bool(text.get("do_lower_case")), prompt
+        modes,
+        tuple(modules[2:]),
+        text.get("max_seq_length"),
+        bool(text.get("do_lower_case")),
+        prompt,
+        general.get("truncate_dim"),
     )
 
 
 class Pooler(nn.Module):
     def __init__(self, recipe: SentenceRecipe) -> None:
         super().__init__()
-        self._modes = recipe.modes
+        self._modes, self._size = recipe.modes, recipe.size
         self.steps = nn.Sequential(*(_step(kind, folder) for kind, folder in recipe.steps))
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Any:
         weights = mask[..., None].to(tokens.dtype)
-        return self.steps(torch.cat([_pool(mode, tokens, weights) for mode in self._modes], -1))
+        return self.steps(torch.cat([_pool(mode, tokens, weights) for mode in self._modes], -1))[
+            :, : self._size
+        ]
 
 
 def _pool(mode: str, tokens: Tensor, weights: Tensor) -> Tensor:

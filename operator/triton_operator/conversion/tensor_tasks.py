@@ -50,8 +50,9 @@ class _Network(torch.nn.Module):
                 "logits": answer.logits,
             }
         if self.task is ModelTask.IMAGE_EMBEDDING:
-            pooled = answer.get("pooler_output")
-            return {"embedding": answer[0][:, 0] if pooled is None else pooled.flatten(1)}
+            if (pooled := answer.get("pooler_output")) is None:  # of tokens, or of a map of features
+                pooled = answer[0][:, 0] if answer[0].dim() == 3 else answer[0].mean((2, 3))
+            return {"embedding": pooled.flatten(1)}
         return {name: value for name, value in answer.items() if isinstance(value, Tensor)}
 
 
@@ -126,13 +127,19 @@ def _describe(processor: Any, shape: list[int]) -> str:
             )
     if crops or stated.get("do_center_crop"):
         steps.append(f"crop the centre to {shape[1]} by {shape[2]}")
-    if stated.get("do_rescale"):
-        steps.append(f"divide by {1 / stated['rescale_factor']:g}")
-    if stated.get("do_normalize"):
-        mean, deviation = (np.round(stated[key], 8).tolist() for key in ("image_mean", "image_std"))
-        steps.append(f"subtract {mean}, divide by {deviation}")
+    steps += _arithmetic(processor)
     name = type(processor).__name__.removesuffix("Pil")
     return f"{', '.join(steps)}, and send each image as FP32 {shape}. {name} does all of that."
+
+
+def _arithmetic(processor: Any) -> list[str]:
+    """Reads off plain colours what becomes of a pixel, since each processor has settings of its own for that."""
+    colours = [Image.new("RGB", _PHOTO, name) for name in ("black", "white", "red")]
+    pixels = processor(colours, return_tensors="np")["pixel_values"].astype(np.float64)
+    black, white, red = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
+    flipped = ["reverse the channels to BGR"] if np.argmax((red - black) / (white - black)) else []
+    mean, deviation = (np.round(each / (white - black), 5) + 0 for each in (-black, 1))
+    return [*flipped, f"divide by 255, subtract {mean.tolist()}, divide by {deviation.tolist()}"]
 
 
 def _add_label(graph: ir.Graph, labels: list[str]) -> None:

@@ -101,17 +101,18 @@ class TextModel:
 
     def _groups(self, rows: Sequence[Row]) -> Iterator[list[int]]:
         """Puts rows of similar length together, the longest of each group last."""
+        # BART looks for a token in the whole batch, and takes every row to have as many of it.
+        markers = [row.encoding.ids.count(self._settings["marker"]) for row in rows]
         group: list[int] = []
         tokens = 0
-        for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
-            length = len(rows[index])
-            padding = len(group) * length - tokens
-            allowed = _SPARE_TOKENS if self._settings["pads"] else 0
-            if group and (padding > allowed or (len(group) + 1) * length > _MAX_TOKENS):
+        for index in sorted(range(len(rows)), key=lambda index: (markers[index], len(rows[index]))):
+            padded = len(group) * len(rows[index])
+            fits = padded - tokens <= _SPARE_TOKENS and padded + len(rows[index]) <= _MAX_TOKENS
+            if group and not (self._settings["shares"] and fits and markers[index] == markers[group[0]]):
                 yield group
                 group, tokens = [], 0
             group.append(index)
-            tokens += length
+            tokens += len(rows[index])
         if group:
             yield group
 

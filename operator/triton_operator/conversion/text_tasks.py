@@ -16,7 +16,7 @@ from triton_operator.conversion import export
 from triton_operator.conversion.pretrained import activation_of, labels_of, load_tokeniser
 from triton_operator.conversion.proof import compare, load_converted, mismatch
 from triton_operator.conversion.recipe import Proven, Recipe
-from triton_operator.conversion.sentence_modules import Pooler, SentenceRecipe, read_recipe
+from triton_operator.conversion.sentence_modules import Pooler, read_recipe
 from triton_operator.conversion.text_model import TextModel
 from triton_operator.errors import StallingError
 from triton_operator.formats.text import PROOF, SETTINGS, TOKENISER
@@ -36,6 +36,7 @@ _TEXTS = (
     "  I did NOT like the café in Zürich 😀; 東京 was better.\n",
     "What is the capital of France?",
 )
+_NO_TOKEN = -1
 _NEAR_TIE = 0.1
 
 Request = tuple[Sequence[str], Sequence[str] | None]
@@ -57,45 +58,48 @@ class _Network(torch.nn.Module):
 def convert(model: Any, recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
     task, tokeniser, config = recipe.task, load_tokeniser(root / recipe.beside), model.config
     embeds = task is ModelTask.EMBEDDING
-    sentence = read_recipe(root / recipe.path) if embeds else SentenceRecipe()
+    sentence = read_recipe(root / recipe.path, task)
     limit, names = _length_limit(model, tokeniser, sentence.max_length), token_inputs(model, tokeniser)
-    if getattr(config, "pad_token_id", None) is None:  # by which a decoder finds the end of a text
-        config.pad_token_id = tokeniser.pad_token_id or tokeniser.eos_token_id or 0
+    pad = getattr(config, "pad_token_id", None)
     settings = {
         "task": task,
         "inputs": names,
         "vocabulary": model.get_input_embeddings().num_embeddings,
-        "pad": config.pad_token_id,
-        "pads": True,
+        "pad": _NO_TOKEN if pad is None else pad,
+        "marker": config.eos_token_id if config.is_encoder_decoder and not embeds else None,
+        "shares": True,
         "prompt": sentence.prompt,
         "lower": sentence.lower,
         "labels": [] if embeds else labels_of(config),
         "activation": activation_of(config),
     }
     network = _Network(model, names, Pooler(sentence) if embeds else None).eval()
-    settings["size"] = _save_network(network, example_tokens(model, names, min(limit, 7)), out)
     _save_tokeniser(tokeniser, limit, out / TOKENISER)
 
     def original(text: str, pair: str | None) -> Array:
         text = sentence.prompt + text
-        tokens = tokeniser(text.lower() if sentence.lower else text, pair, truncation=True, max_length=limit)
+        tokens = tokeniser(
+            text.lower() if sentence.lower else text, pair or None, truncation=True, max_length=limit
+        )
         return np.asarray(network(*(torch.tensor([tokens[name]]) for name in names))[0])
 
-    run = load_converted(out / NETWORK, threads)
-    ours = TextModel(
-        settings,
-        tokenizers.Tokenizer.from_file(str(out / TOKENISER)),
-        lambda given: run([*given.values()])[0],
-    )
-    requests = _requests(task, limit)
+    requests = _requests(task, limit, tokeniser, settings["vocabulary"])
     expected = [
         [original(text, pairs[index] if pairs else None) for index, text in enumerate(texts)]
         for texts, pairs in requests
     ]
+    if pad is None:
+        _pad_with_no_token(model)
+    settings["size"] = _save_network(network, example_tokens(model, names, min(limit, 7)), out)
+    run, backend = (
+        load_converted(out / NETWORK, threads),
+        tokenizers.Tokenizer.from_file(str(out / TOKENISER)),
+    )
+    ours = TextModel(settings, backend, lambda given: run([*given.values()])[0])
     try:
         difference = _compare(ours, requests, expected)
     except StallingError:
-        settings["pads"] = False
+        settings["shares"] = False
         difference = _compare(ours, requests, expected)
     (out / SETTINGS).write_text(json.dumps(settings, indent=1), encoding="utf-8")
     exchanges = tuple(_exchange(ours, *each) for each in zip(requests, expected, strict=True))
@@ -104,13 +108,16 @@ def convert(model: Any, recipe: Recipe, root: Path, out: Path, threads: int) -> 
         f"Converted {type(model).__name__} for {task}, and compared the two on {sum(map(len, expected))} texts of "
         f"up to {min(limit, _LONGEST_PROOF)} tokens. Text is cut after {limit} tokens.",
         sentence.describe() if embeds else _describe_labels(settings),
-        *(
-            []
-            if settings["pads"]
-            else ["Padding changes its answers, so only texts of equal length share a run."]
-        ),
+        *([f"The prompt {sentence.prompt[:100]!r} is put before each text."] if sentence.prompt else []),
+        *([] if settings["shares"] else ["A batch changes its answers, so each text is run alone."]),
     ]
     return Proven(difference, tuple(notes))
+
+
+def _pad_with_no_token(model: Any) -> None:
+    """A decoder finds the end of a text by the padding, and any real token may be part of a text."""
+    model.config.pad_token_id = _NO_TOKEN
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0].clamp(min=0))
 
 
 def token_inputs(model: Any, tokeniser: Any = None) -> list[str]:
@@ -166,10 +173,14 @@ def _save_tokeniser(tokeniser: Any, limit: int, path: Path) -> None:
     backend.save(str(path), pretty=False)
 
 
-def _requests(task: ModelTask, limit: int) -> list[Request]:
+def _requests(task: ModelTask, limit: int, tokeniser: Any, vocabulary: int) -> list[Request]:
+    marks = (getattr(tokeniser, f"{role}_token") for role in ("pad", "sep", "eos"))
+    marked = " or ".join(
+        ["Good", *(each for each in marks if each and tokeniser.convert_tokens_to_ids(each) < vocabulary)]
+    )
     long = " ".join([_TEXTS[1]] * limit if limit <= _LONGEST_PROOF else ["the"] * (_LONGEST_PROOF - 2))
-    pairs: list[Request] = [(_TEXTS[2:], _TEXTS[:2])] if task is ModelTask.TEXT_CLASSIFICATION else []
-    return [(_TEXTS[:1], None), (_TEXTS[1:], None), ([long, _TEXTS[0]], None), *pairs]
+    pairs: list[Request] = [(_TEXTS[1:], ("", *_TEXTS[:2]))] if task is ModelTask.TEXT_CLASSIFICATION else []
+    return [(_TEXTS[:1], None), ([*_TEXTS[1:], marked], None), ([long, _TEXTS[0]], None), *pairs]
 
 
 def _encode(ours: TextModel, request: Request) -> Any:

@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 
 from triton_operator.conversion.proof import compare_runs, load_converted
-from triton_operator.conversion.recipe import Proven, Recipe
-from triton_operator.errors import shortened
+from triton_operator.conversion.recipe import Proven, Recipe, cannot_convert
+from triton_operator.errors import StallingError, shortened
 from triton_operator.inspection import onnx as runtime
 from triton_operator.inspection.findings import VARIABLE
 from triton_operator.inspection.rows import with_rows
-from triton_operator.inspection.samples import Array, sample
-from triton_operator.inspection.subject import find_start
+from triton_operator.inspection.samples import Array, Style
+from triton_operator.inspection.subject import Subject, find_start
 
 _NEWEST_IR = 10
 _ROWS = (1, 3, 16)
@@ -25,7 +25,14 @@ def warm_up() -> None:
 
 def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
     path = root / recipe.path
-    loaded, model = runtime.load(path, threads), onnx.load(path, format="protobuf", load_external_data=False)
+    try:
+        loaded = runtime.load(path, threads)
+    except StallingError as error:
+        cause = error.message.partition(" If it is")[0]
+        raise cannot_convert(
+            f"{cause} Export it from float32 data, or with the option zipmap=False."
+        ) from None
+    model = onnx.load(path, format="protobuf", load_external_data=False)
     classes = _unzip(model.graph)
     model.ir_version = min(model.ir_version, _NEWEST_IR)
     (out / path.name).write_bytes(model.SerializeToString())
@@ -44,9 +51,14 @@ def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
     examples = runtime.examples_for(loaded, recipe.examples)
     shapes, style = find_start(original, examples)
     takes_rows = all(port.shape[0] == VARIABLE for port in runtime.examples_for(loaded, ()))
-    requests = [
-        sample(examples, with_rows(shapes, rows) if takes_rows else shapes, style, rows) for rows in _ROWS
-    ]
+    subject = Subject(original, examples, (shapes, style))
+    # An encoder of categories rejects made-up ones.
+    drawn = (
+        subject.sample(with_rows(shapes, rows) if takes_rows else shapes, kind, rows)
+        for rows in _ROWS
+        for kind in dict.fromkeys((style, Style.GIVEN))
+    )
+    requests = [subject.sample(), *(inputs for inputs in drawn if subject.try_run(inputs) is not None)]
     difference = compare_runs(original, load_converted(out / path.name, threads), requests)
     notes = (
         f"{name!r} was a ZipMap, and is now a tensor with a column for each of the classes "

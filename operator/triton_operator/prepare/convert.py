@@ -42,7 +42,7 @@ _LIBRARIES = {
 }
 _SETTINGS = (".json", ".txt", ".model", ".py", ".codes", MLMODEL)
 _RECEIPT, _FILES = "receipt.json", "files"
-_MAX_NOTES, _MAX_NOTE = 4, 500
+_MAX_NOTES, _MAX_NOTE = 6, 500
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,15 @@ from triton_operator.repository import network_folders, stored_tests, trial_fold
 from triton_operator.repository.record import Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.rollout.attempts import Attempts, KillsServer
+from triton_operator.rollout.callees import absent_callee
 from triton_operator.rollout.ensembles import User, rewired
 from triton_operator.rollout.leftovers import end_trials
 from triton_operator.rollout.trial_plan import TrialPlan
 from triton_operator.rollout.trial_requests import Loaded, replay
 from triton_operator.rollout.unseen_requests import ask_unseen
-from triton_operator.rollout.warmup import without_warmup
+from triton_operator.rollout.warmup import own_warmup, without_warmup
 from triton_operator.serving import loading
-from triton_operator.serving.errors import Busy, Unreachable, pending
+from triton_operator.serving.errors import Busy, Refused, Unreachable, pending
 from triton_operator.serving.fleet import Fleet
 from triton_operator.serving.inference import run_tests
 from triton_operator.serving.load_queue import MAX_TRIALS, Attempt, Load
@@ -74,9 +75,14 @@ class Trial:
     def run(self, old: Revision | None, exchanges: Exchanges, users: list[User]) -> Proof:
         """Raises the verdict, or LoadPending while there is none. Then a load that is slow is left running."""
         self._attempts.require_recovery(self._fleet)
-        end_trials(self._store, self._fleet, keep=frozenset(map(self._name, self._plan.versions)))
+        names = frozenset(map(self._name, self._plan.versions))
+        end_trials(self._store, self._fleet, keep=names | {self._name(self._target.number, cold=True)})
         try:
-            proof = self._prove(self._choose_replica(), old, exchanges, users)
+            replica = self._choose_replica()
+            if self._target.callees and self._target.number in self._plan.versions:
+                self._rehearse_warmup(replica)
+                end_trials(self._store, self._fleet, keep=names)
+            proof = self._prove(replica, old, exchanges, users)
         except Unreachable as error:
             raise pending(f"The trial has no result yet. {error}") from None
         except StallingError:
@@ -93,6 +99,20 @@ class Trial:
         if not replica.commanded:
             raise Busy(f"Triton at {replica.url} has just come up, and polls")
         return replica
+
+    def _rehearse_warmup(self, replica: Replica) -> None:
+        """Sends the user's warm-up as requests. It fails while a callee is absent, and that can kill a server."""
+        version, requests = self._target.number, own_warmup(lenient_parse(self._content.config))
+        if not requests or (self._store.repository / self._name(version)).exists():
+            return
+        with self._loaded(replica, version, cold=True) as loaded:
+            for request, exact in requests:
+                try:
+                    loaded.ask(request)
+                except Refused as error:
+                    failure = loaded.failed(request, f"of its model_warmup fails: {error}")
+                    if exact or absent_callee(failure, self._store.name):
+                        raise failure from None
 
     def _prove(
         self, replica: Replica, old: Revision | None, exchanges: Exchanges, users: list[User]
@@ -171,8 +191,9 @@ class Trial:
         return [f"It passed the tests of the ensemble {', '.join(tested)}."] if tested else []
 
     @contextmanager
-    def _loaded(self, replica: Replica, version: int) -> Iterator[Loaded]:
-        name, plan = self._name(version), self._plan
+    def _loaded(self, replica: Replica, version: int, *, cold: bool = False) -> Iterator[Loaded]:
+        """A `cold` one is loaded without its warm-up."""
+        name, plan = self._name(version, cold=cold), self._plan
         network_folders.provide(self._store, self._target, self._cancel)
         networks = network_folders.needed_by(self._store.name, self._target)
         live = {entry for entry in plan.live if (self._store.live / entry).exists()}
@@ -189,7 +210,9 @@ class Trial:
             with self._attempts.watching(name, replica, outlasts_call=True) as attempt:
                 self._fleet.load_networks(replica, networks, self._cancel, attempt)
                 if version not in replica.ready_versions(name):
-                    config = lenient_parse(self._content.config)
+                    config = deepcopy(lenient_parse(self._content.config))
+                    if cold:
+                        config.ClearField("model_warmup")
                     self._load(replica, name, version, config, attempt)
                 try:
                     yield Loaded(replica, name, version)
@@ -223,5 +246,5 @@ class Trial:
             if attempt or version not in replica.ready_versions(name):
                 raise
 
-    def _name(self, version: int) -> str:
-        return trial_folders.name_for(self._store.name, [self._content.identity, version])
+    def _name(self, version: int, *, cold: bool = False) -> str:
+        return trial_folders.name_for(self._store.name, [self._content.identity, version, cold])

@@ -4,15 +4,18 @@ A warm-up that fails can kill the server. So a config gets one only for versions
 request in a trial.
 """
 
+import math
 from copy import deepcopy
 from dataclasses import replace
 
-from triton_operator.inspection.exchanges import Exchange
-from triton_operator.modelconfig import edit, lenient_parse
+from triton_operator.inspection.exchanges import Exchange, Packed
+from triton_operator.modelconfig import ModelConfig, edit, lenient_parse
+from triton_operator.modelconfig.proto import type_name
 from triton_operator.repository.record import Revision
 
 _NAME = "triton-operator"
 _RUNS = 2
+_MAX_VALUES = 4_000_000
 
 
 def with_warmup(revision: Revision, zeros: Exchange) -> Revision:
@@ -43,3 +46,22 @@ def without_warmup(text: str) -> str:
     config = deepcopy(lenient_parse(text))
     config.ClearField("model_warmup")
     return edit(text, config).rstrip("\n") + "\n"
+
+
+def own_warmup(config: ModelConfig) -> list[tuple[Exchange, bool]]:
+    """Gives the user's warm-up as requests of zeros, as far as a client can send it. Each says if it is exact."""
+    plain = {entry.name: entry for entry in config.input if not entry.HasField("reshape")}
+    if config.HasField("sequence_batching") or config.model_transaction_policy.decoupled:
+        return []
+    requests = []
+    for sample in (each for each in config.model_warmup if each.inputs.keys() <= plain.keys()):
+        rows = [max(1, sample.batch_size)] if config.max_batch_size else []
+        shapes = {name: [*rows, *each.dims] for name, each in sample.inputs.items()}
+        if sum(map(math.prod, shapes.values())) <= _MAX_VALUES:
+            kinds = {name: type_name(plain[name].data_type) for name in shapes}
+            zeros = (
+                Packed.of(name, kinds[name], shape, ["" if kinds[name] == "STRING" else 0] * math.prod(shape))
+                for name, shape in shapes.items()
+            )
+            requests.append((Exchange(tuple(zeros)), all(each.zero_data for each in sample.inputs.values())))
+    return requests
