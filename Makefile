@@ -6,10 +6,10 @@ unexport PYTHONDONTWRITEBYTECODE # the tests start Python hundreds of times
 
 BIN := .venv/bin
 VENV := .venv/.installed
-# In the order of the files, so that the long ones start first. Tests mostly wait for Triton, hence the many workers.
-PYTEST := $(BIN)/pytest -n 6 --dist loadfile --no-loadscope-reorder
+# In the order that tests/conftest.py gives the files. Tests mostly wait for Triton, hence the many workers.
+PYTEST := $(BIN)/pytest -n 5 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-all tools lint bench soak generate image cluster-test cluster-images cluster-test-existing
+.PHONY: demo test test-slow test-all tools warm-up lint bench soak generate image cluster-test cluster-images cluster-test-existing
 
 demo: tools ## Serve a model on a local stack. KEEP=1 leaves the stack up.
 	@$(BIN)/python -m dev.demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -25,6 +25,11 @@ test-all: tools
 
 tools: $(VENV)
 	@$(BIN)/python -m dev.tools
+
+# Has one process compile the libraries, which every worker would otherwise do at the same time.
+warm-up: tools
+	@$(BIN)/pytest --collect-only --quiet --quiet > /dev/null
+	@$(BIN)/python -c 'import kopf, kubernetes; from triton_operator.sandbox.work import warm_up; warm_up("checkpoint")'
 
 lint: $(VENV)
 	$(BIN)/ruff check

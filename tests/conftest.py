@@ -23,6 +23,25 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the files that spend longest waiting for Triton, so that none is left to run alone at the end."""
+    first = ["advice", "trial", "soak", "plain_triton", "checkpoints", "harmful_models", "served_models"]
+    first += [
+        "main_job",
+        "faults",
+        "crashes",
+        "replicas",
+        "jobs",
+        "pods",
+        "polling",
+        "rollouts",
+        "passes",
+        "history",
+    ]
+    rank = {f"test_{name}": place for place, name in enumerate(first)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(first)))
+
+
 def pytest_configure():
     """No test, nor any process that one starts, may find the developer's own cloud or cluster."""
     for name in list(os.environ):

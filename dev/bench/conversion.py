@@ -20,7 +20,7 @@ from dev.running import COMMAND
 from dev.samples import model_manifest
 from dev.triton import Triton
 
-RUNS, CLIENTS, SECONDS = 3, 16, 10
+RUNS, CLIENTS, SECONDS = 3, 16, 5
 MODELS = {
     "MiniLM": (pretrained.MINILM, "feature-extraction"),
     "DistilBERT": (pretrained.SENTIMENT, "text-classification"),

@@ -1,9 +1,11 @@
 """What happens to the chart in a cluster, in order. Each scenario starts from what the last one left."""
 
 import io
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from dev.cluster_test import images
 from dev.cluster_test.site import CRD, NAMESPACE, OF_THE_RELEASE, PATIENCE, Site
@@ -111,6 +113,11 @@ def delete_the_operator_during_a_rollout(site: Site) -> None:
     _update_scaler(site, 7, meanwhile=lambda: site.kubectl("delete", "pod", operator, "--grace-period=1"))
 
 
+def serve_a_checkpoint(site: Site) -> None:
+    with site.traffic():
+        _publish_classifier(site, "yes")
+
+
 def replace_triton_pods_with_the_operator_down(site: Site) -> None:
     with site.traffic():
         site.kubectl("scale", "deployment/serving", "--replicas=0")
@@ -128,6 +135,8 @@ def prepare_in_a_job(site: Site) -> None:
         site.change({"executor": "job", "job.resources.requests.cpu": "100m", "triton.replicas": 2})
         site.apply("sentiment", _traced(site, 8), tests=expecting(8))
         site.ready("sentiment", 2)
+        _publish_classifier(site, "no")
+        site.kubectl("delete", "tm/classifier", f"--timeout={PATIENCE}s")
         assert "Job/" in site.kubectl("events"), "no Job ran"
         assert _key(site) == key, "helm upgrade changed the key"
     site.await_answer("sentiment=8")
@@ -219,6 +228,7 @@ SCENARIOS = (
     scale_down,
     delete_a_triton_pod_during_a_rollout,
     delete_the_operator_during_a_rollout,
+    serve_a_checkpoint,
     replace_triton_pods_with_the_operator_down,
     prepare_in_a_job,
     run_out_of_memory,
@@ -238,6 +248,24 @@ def _traced(site: Site, factor: int) -> str:
 
 def _python(site: Site, prefix: str, factor: int, on_load: str = "pass") -> str:
     return upload(site.bucket, prefix, python_scaler(factor, on_load=on_load))
+
+
+def _publish_classifier(site: Site, label: str) -> None:
+    """Has a tiny checkpoint with one label converted. Its test runs on each replica."""
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good"]
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=12, num_hidden_layers=1, intermediate_size=8, id2label={0: label}
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.BertForSequenceClassification(config).save_pretrained(folder)
+        transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(
+            folder
+        )
+        uri = upload(site.bucket, label, {path.name: path.read_bytes() for path in Path(folder).iterdir()})
+    site.apply("classifier", uri, tests=[{"name": "label", "text": "good", "label": label}])
+    site.ready("classifier", 2)
 
 
 def _let_in(*pods: str) -> str:

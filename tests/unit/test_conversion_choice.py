@@ -51,6 +51,7 @@ def test_the_task_comes_from_the_checkpoints_files(tmp_path, files, task):
         (BERT | {"config.pbtxt": ""}, {}),
         (BERT | {"model.onnx": graphs.DOUBLES}, {"task": "Tensors"}),
         (BERT | {"traced.pt": ""}, {}),
+        ({"MLmodel": "", "model.pt": ""}, {}),
         (BERT, {"format": "other"}),
         (BERT, {"config": {"backend": "vllm"}}),
         ({"1/model.onnx": graphs.ZIPMAP, "2/model.onnx": graphs.DOUBLES}, {}),

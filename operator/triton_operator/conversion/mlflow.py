@@ -14,7 +14,7 @@ from triton_operator.conversion.checkpoint_choice import checkpoint_recipe
 from triton_operator.conversion.recipe import Recipe, cannot_convert
 from triton_operator.conversion.settings import read_settings
 from triton_operator.inspection.findings import VARIABLE, Example
-from triton_operator.repository.record import CONFIG
+from triton_operator.sources.checkpoint_files import has_servable
 
 MLMODEL = "MLmodel"
 
@@ -26,7 +26,7 @@ _TYPES: dict[str, DataType] = {
 
 def is_mlflow(names: Collection[str]) -> bool:
     """The ONNX flavour is left out, since it has its model.onnx where any folder of loose files would."""
-    return MLMODEL in names and CONFIG not in names and not any(name.endswith(".onnx") for name in names)
+    return MLMODEL in names and not has_servable(names)
 
 
 def recipe(root: Path, names: Collection[str], spec: Spec) -> Recipe:

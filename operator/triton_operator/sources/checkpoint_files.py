@@ -19,7 +19,8 @@ _OTHER_FORMS = re.compile(
 )
 # Triton loads these as they are.
 _SERVABLE = re.compile(
-    r"config\.pbtxt|model\.(py|xml)|[0-9]+/.*|[^/]*\.(onnx|pt|pth|pt2|ts|plan|engine|so)", re.S
+    r"config\.pbtxt|model\.(py|xml)|[0-9]+/.*|[^/]*\.(onnx|pt|pth|pt2|ts|torchscript|jit|plan|engine|trt|so)",
+    re.S,
 )
 
 
@@ -28,11 +29,11 @@ def is_checkpoint(names: Collection[str]) -> bool:
     described = (
         "config.json" in names or "adapter_config.json" in names or any(map(SNAPSHOT.fullmatch, names))
     )
-    return (
-        described
-        and any(map(WEIGHTS.fullmatch, names))
-        and not any(_SERVABLE.fullmatch(name) and not _TRAINING.fullmatch(name) for name in names)
-    )
+    return described and any(map(WEIGHTS.fullmatch, names)) and not has_servable(names)
+
+
+def has_servable(names: Collection[str]) -> bool:
+    return any(_SERVABLE.fullmatch(name) and not _TRAINING.fullmatch(name) for name in names)
 
 
 def spare_files(names: Collection[str]) -> set[str]:
