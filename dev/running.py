@@ -1,4 +1,4 @@
-"""`triton-operator run` as a child process."""
+"""`triton-operator run` and `triton-operator mirror` as child processes."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,24 +13,11 @@ from dev.process import HOST, Process, answers, free_port
 COMMAND = Path(sys.executable).with_name("triton-operator")
 
 
-class Operator:
-    def __init__(
-        self,
-        kubeconfig: Path,
-        volume: Path,
-        log: Path,
-        flags: Sequence[str] = (),
-        *,
-        env: Mapping[str, str] | None = None,
-        command: Sequence[str | Path] = (COMMAND,),
-    ) -> None:
+class _Running:
+    def __init__(self, command: Sequence[str | Path], log: Path, env: Mapping[str, str]) -> None:
         port = free_port()
         self.url = f"http://{HOST}:{port}"
-        self.process = Process(
-            [*command, "run", f"--volume={volume}", f"--health-port={port}", *flags],
-            log,
-            {"KUBECONFIG": str(kubeconfig), "AWS_EC2_METADATA_DISABLED": "true", **(env or {})},
-        )
+        self.process = Process([*command, f"--health-port={port}"], log, env)
 
     def start(self, probe: str = "readyz") -> Self:
         self.process.start().wait_until_ready(lambda: answers(f"{self.url}/{probe}"))
@@ -51,3 +38,33 @@ class Operator:
 
     def __exit__(self, *_: object) -> None:
         self.process.stop()
+
+
+class Operator(_Running):
+    def __init__(
+        self,
+        kubeconfig: Path,
+        volume: Path,
+        log: Path,
+        flags: Sequence[str] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        command: Sequence[str | Path] = (COMMAND,),
+    ) -> None:
+        env = {"KUBECONFIG": str(kubeconfig), "AWS_EC2_METADATA_DISABLED": "true", **(env or {})}
+        super().__init__([*command, "run", f"--volume={volume}", *flags], log, env)
+
+
+class Mirror(_Running):
+    def __init__(
+        self, feed: str, token_file: Path, volume: Path, triton: str, flags: Sequence[str] = ()
+    ) -> None:
+        """It is named after its volume."""
+        arguments = (
+            f"--operator={feed}",
+            f"--token-file={token_file}",
+            f"--volume={volume}",
+            f"--triton-url={triton}",
+        )
+        command = [COMMAND, "mirror", *arguments, f"--name={volume.name}", *flags]
+        super().__init__(command, volume.with_suffix(".log"), {})

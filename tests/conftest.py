@@ -25,7 +25,16 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """Starts with the files that spend longest waiting for Triton, so that none is left to run alone at the end."""
-    first = ["advice", "trial", "soak", "plain_triton", "checkpoints", "harmful_models", "served_models"]
+    first = [
+        "advice",
+        "trial",
+        "soak",
+        "plain_triton",
+        "checkpoints",
+        "harmful_models",
+        "served_models",
+        "mirrors",
+    ]
     first += [
         "main_job",
         "faults",

@@ -136,6 +136,14 @@ spec:
                 maximum: 100
                 minimum: 1
                 type: integer
+              pools:
+                items:
+                  pattern: ^[a-z0-9]([-a-z0-9]{0,18}[a-z0-9])?$
+                  type: string
+                maxItems: 32
+                type: array
+                description: 'The pools of replicas that serve the model. Unset: the default pool, and any other
+                  that takes every model.'
               format:
                 enum:
                 - torchscript

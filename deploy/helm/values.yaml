@@ -29,7 +29,7 @@ serviceAccount:
 volume:
   # A claim of your own. Set accessMode to match it.
   existingClaim: ""
-  # ReadWriteOnce keeps the operator, its Jobs and the chart's Triton on one node.
+  # ReadWriteOnce keeps the operator, its Jobs and, unless triton.storage is Local, the chart's Triton on one node.
   accessMode: ReadWriteOnce
   size: 20Gi
   storageClass: null # the cluster's default
@@ -130,26 +130,51 @@ triton:
     header: triton-operator-key
 
   # The rest applies to the chart's own Triton.
+  runAsUser: 1000
+  # Shared: each pod mounts the operator's volume. Local: each has its own, which a sidecar keeps up to date.
+  storage: Shared
+  # These three apply with Local.
+  localVolume:
+    claim: false # an emptyDir, or a claim for each pod, which goes with the pod
+    size: 20Gi
+    storageClass: null
+  mirror:
+    resources:
+      requests: {cpu: 50m, memory: 128Mi}
+      limits: {memory: 1Gi}
+    # The token that the sidecars show the operator is generated, unless you name a Secret of your own.
+    existingSecret: ""
+    secretKey: key
+  # Further groups of replicas, by name, for the models that name them in spec.pools. Each has its own Service.
+  # A pool may set localVolume, takesEveryModel and any value below, and takes the rest from here.
+  pools: {} # for example, gpu: {replicas: 2, resources: {limits: {nvidia.com/gpu: 1}}}
+
   image: nvcr.io/nvidia/tritonserver:26.10-py3
   replicas: 1
-  # Unset, a new pod starts before an old one stops, except with a GPU and ReadWriteOnce.
+  # A HorizontalPodAutoscaler, in place of `replicas`. With no metrics, it follows Triton's CPU.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    metrics: []
+    behavior: {}
+  # Unset, a new pod starts before an old one stops, except with a GPU and a shared ReadWriteOnce volume.
   strategy: {}
   # A pod takes no traffic while it lacks a model that the others serve.
   waitForModels: true
-  # These two apply with ReadWriteMany. By default, replicas prefer different nodes.
+  # These two apply with ReadWriteMany or Local. By default, replicas prefer different nodes.
   podDisruptionBudget:
     enabled: true
     maxUnavailable: 1
   topologySpreadConstraints: []
   ipv6: false # set it where a pod's first address is IPv6
-  runAsUser: 1000
   # Request the memory that your models need, or Triton is the first pod to be evicted.
   resources: {} # for a GPU, limits: {nvidia.com/gpu: 1}
   sharedMemory: 1Gi # /dev/shm, which Python models use
   startupSeconds: 1800 # Triton listens only after it has loaded every model
   extraArgs: []
   extraEnv: []
-  # With ReadWriteOnce, the operator and its Jobs follow this nodeSelector and these tolerations.
+  # On a shared ReadWriteOnce volume, the operator and its Jobs follow this nodeSelector and these tolerations.
   nodeSelector: {}
   tolerations: []
   affinity: {}

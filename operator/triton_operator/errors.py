@@ -20,6 +20,7 @@ class Reason(StrEnum):
     BREAKING_CHANGE = "BreakingChange"
     NAME_CONFLICT = "NameConflict"
     DEPENDENCY_NOT_READY = "DependencyNotReady"
+    UNKNOWN_POOL = "UnknownPool"
     LOAD_FAILED = "LoadFailed"
     LOAD_PENDING = "LoadPending"
     INSUFFICIENT_SPACE = "InsufficientSpace"

@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from triton_operator.controller import scheduler
-from triton_operator.controller.health import Health
 from triton_operator.controller.passes import Result
 from triton_operator.controller.scheduler import Scheduler
+from triton_operator.health import Health
 
 BODY = {"metadata": {"namespace": "default", "name": "m", "uid": "1", "generation": 1}}
 

@@ -14,16 +14,18 @@
 {{- $affinity := deepCopy $own.affinity -}}
 {{- $nodeSelector := $own.nodeSelector -}}
 {{- $tolerations := $own.tolerations -}}
-{{- if eq $.Values.volume.accessMode "ReadWriteOnce" -}}
+{{- $local := include "operator.local" $ -}}
+{{- if and (eq $.Values.volume.accessMode "ReadWriteOnce") (not (and $local (eq $component "triton"))) -}}
   {{- /* Each pod joins the release's others, so that after a restart it returns to the node that holds the volume. */ -}}
   {{- $peers := include "operator.releaseLabels" $ -}}
   {{- if $triton.enabled -}}
     {{- /* The operator waits for Triton to pick the node: left to itself, it could pick one with no GPU. */ -}}
-    {{- if and (eq $component "operator") (ne (toString $triton.replicas) "0") -}}
+    {{- if and (eq $component "operator") (not $local) (ne (toString $triton.replicas) "0") -}}
       {{- $peers = include "operator.selector" (list $ "triton") -}}
     {{- end -}}
-    {{- $nodeSelector = merge dict $nodeSelector $triton.nodeSelector $.Values.nodeSelector -}}
-    {{- $tolerations = concat $tolerations $triton.tolerations -}}
+    {{- $nodeSelector = merge dict $nodeSelector (empty $local | ternary $triton.nodeSelector dict) $.Values.nodeSelector -}}
+    {{- /* Also with local volumes: during a switch, Triton's old pods still hold the volume on their node. */ -}}
+    {{- $tolerations = concat $tolerations $triton.tolerations (and $local (eq $component "prepare") | default false | ternary $.Values.tolerations list) -}}
     {{- /* Clusters give this toleration only to the pods that ask for the device. */ -}}
     {{- range include "operator.tritonDevices" $ | splitList " " | compact -}}
       {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") -}}
@@ -35,7 +37,8 @@
   {{- /* The scheduler looks for one pod that matches every required term, so ours cannot be added to the user's. */ -}}
   {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
   {{- if not (dig "podAffinity" $required list $affinity) -}}
-    {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (fromYaml $peers)) -}}
+    {{- $mounts := list (dict "key" "triton-operator.dev/pool" "operator" "DoesNotExist") -}}
+    {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (fromYaml $peers) "matchExpressions" $mounts) -}}
     {{- $affinity = mergeOverwrite $affinity (dict "podAffinity" (dict $required (list $together))) -}}
   {{- else if or $triton.enabled (ne $component "operator") -}}
     {{- fail (printf "the %s pod has a required podAffinity, but a ReadWriteOnce volume already ties it to the release's other pods; make it a preferred one, or use a ReadWriteMany volume" $component) -}}
@@ -87,6 +90,22 @@ securityContext: {{- include "operator.podSecurityContext" $ | nindent 2 }}
 {{- $key := include "operator.key" . | fromYaml }}
 {{- if $key.generated }}
 {{- $_ := set $flags "triton-key-secret" (print .Release.Namespace "/" $key.secret) }}
+{{- end }}
+{{- with include "operator.token" . | fromYaml }}
+{{- $_ := set $flags "mirror-port" 8090 }}
+{{- if .generated }}
+{{- $_ := set $flags "mirror-token-secret" (print $.Release.Namespace "/" .secret) }}
+{{- else }}
+{{- $_ := set $flags "mirror-token-file" "/etc/triton-operator/feed/token" }}
+{{- end }}
+{{- $pools := list }}
+{{- $takeEveryModel := list }}
+{{- range $name, $pool := include "operator.pools" $ | fromYaml }}
+{{- $pools = append $pools (printf "%s=http://%s-%s.%s.svc:8000" $name (include "operator.name" $) $pool.component $.Release.Namespace) }}
+{{- if $pool.takesEveryModel }}{{ $takeEveryModel = append $takeEveryModel $name }}{{ end }}
+{{- end }}
+{{- $_ := set $flags "pool" $pools }}
+{{- $_ := set $flags "every-model-pool" $takeEveryModel }}
 {{- end }}
 {{- if eq .Values.executor "job" }}
 {{- $_ := set $flags "job-template" "/etc/triton-operator/job/job.yaml" }}

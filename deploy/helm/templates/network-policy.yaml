@@ -9,10 +9,20 @@ spec:
     matchExpressions:
       - {key: app.kubernetes.io/component, operator: In, values: [operator, prepare]}
   policyTypes: [Ingress{{ if $policy.egress }}, Egress{{ end }}]
-  {{- with $policy.metricsFrom }}
+  {{- if or $policy.metricsFrom (include "operator.local" .) }}
   ingress:
+    {{- with $policy.metricsFrom }}
     - from: {{- toYaml . | nindent 8 }}
       ports: [{port: metrics}]
+    {{- end }}
+    {{- if include "operator.local" . }}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "operator.releaseLabels" . | nindent 14 }}
+            matchExpressions:
+              - {key: triton-operator.dev/pool, operator: Exists}
+      ports: [{port: feed}]
+    {{- end }}
   {{- end }}
   {{- with $policy.egress }}
   egress:
@@ -24,22 +34,22 @@ spec:
       ports: [{port: http}, {port: grpc}]
     {{- end }}
   {{- end }}
-{{- if .Values.triton.enabled }}
+{{- range $pool := include "operator.pools" . | fromYaml }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+metadata: {{- include "operator.metadata" (list $ $pool.component (print "-" $pool.component)) | nindent 2 }}
 spec:
   podSelector:
-    matchLabels: {{- include "operator.selector" (list . "triton") | nindent 6 }}
+    matchLabels: {{- include "operator.selector" (list $ $pool.component) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
-            matchLabels: {{- include "operator.selector" (list . "operator") | nindent 14 }}
+            matchLabels: {{- include "operator.selector" (list $ "operator") | nindent 14 }}
         # For the readiness probe, which asks the other pods what they serve.
         - podSelector:
-            matchLabels: {{- include "operator.selector" (list . "triton") | nindent 14 }}
+            matchLabels: {{- include "operator.selector" (list $ $pool.component) | nindent 14 }}
       ports: [{port: http}, {port: grpc}]
     {{- with $policy.tritonFrom }}
     - from: {{- toYaml . | nindent 8 }}

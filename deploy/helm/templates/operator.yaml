@@ -1,4 +1,5 @@
 {{- $jobs := eq .Values.executor "job" }}
+{{- $token := include "operator.token" . | fromYaml }}
 {{- $annotations := deepCopy .Values.podAnnotations }}
 {{- if $jobs }}
 {{- $_ := set $annotations "checksum/job-template" (include "operator.job" . | sha256sum) }}
@@ -31,6 +32,11 @@ spec:
             - name: TRITON_OPERATOR_HEALTH_HOST
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            {{- if $token }}
+            - name: TRITON_OPERATOR_MIRROR_HOST
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- end }}
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
@@ -45,6 +51,9 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.health.port }}}
+            {{- if $token }}
+            - {name: feed, containerPort: 8090}
+            {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
@@ -68,6 +77,9 @@ spec:
             {{- if .Values.s3.ca.configMapName }}
             - {name: ca, mountPath: /etc/triton-operator/ca, readOnly: true}
             {{- end }}
+            {{- if and $token (not $token.generated) }}
+            - {name: token, mountPath: /etc/triton-operator/feed, readOnly: true}
+            {{- end }}
             {{- if $jobs }}
             - {name: job, mountPath: /etc/triton-operator/job, readOnly: true}
             {{- end }}
@@ -84,6 +96,9 @@ spec:
             name: {{ quote . }}
             items:
               - {key: {{ quote $.Values.s3.ca.key }}, path: ca.crt}
+        {{- end }}
+        {{- if and $token (not $token.generated) }}
+        {{- include "operator.tokenVolume" $token | nindent 8 }}
         {{- end }}
         {{- if $jobs }}
         - name: job

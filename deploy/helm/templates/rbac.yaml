@@ -21,9 +21,10 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   {{- else if eq $purpose "self" }}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
-  {{- $key := include "operator.key" $ | fromYaml }}
+  {{- range $key := list (include "operator.key" $ | fromYaml) (include "operator.token" $ | fromYaml) }}
   {{- if $key.generated }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote $key.secret }}], verbs: [get, patch]}
+  {{- end }}
   {{- end }}
   {{- else if eq $purpose "jobs" }}
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, delete]}

@@ -1,13 +1,18 @@
-{{- $budget := .Values.triton.podDisruptionBudget | default dict }}
-{{- /* With ReadWriteOnce, no replica can start elsewhere until the last has left, so a budget would block a drain. */}}
-{{- if and .Values.triton.enabled (dig "enabled" true $budget) (eq .Values.volume.accessMode "ReadWriteMany") }}
+{{- /* On one ReadWriteOnce volume, no replica can start elsewhere until the last has left, so a budget would block a drain. */}}
+{{- if or (include "operator.local" .) (eq .Values.volume.accessMode "ReadWriteMany") }}
+{{- range $pool := include "operator.pools" . | fromYaml }}
+{{- $budget := $pool.podDisruptionBudget | default dict }}
+{{- if dig "enabled" true $budget }}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+metadata: {{- include "operator.metadata" (list $ $pool.component (print "-" $pool.component)) | nindent 2 }}
 spec:
   # Unlike minAvailable, this lets a lone replica go.
   maxUnavailable: {{ $budget.maxUnavailable | default 1 }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {{- include "operator.selector" (list . "triton") | nindent 6 }}
+    matchLabels: {{- include "operator.selector" (list $ $pool.component) | nindent 6 }}
+{{- end }}
+{{- end }}
 {{- end }}

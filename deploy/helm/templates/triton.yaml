@@ -1,49 +1,61 @@
-{{- if .Values.triton.enabled }}
-{{- $triton := .Values.triton }}
+{{- $local := include "operator.local" . }}
 {{- $repository := print "/models/" .Values.volume.repositorySubpath }}
 {{- $key := include "operator.key" . | fromYaml }}
+{{- range $pool, $triton := include "operator.pools" . | fromYaml }}
 {{- $waits := dig "waitForModels" true $triton }}
+{{- $selector := include "operator.selector" (list $ $triton.component) }}
+{{- $metadata := include "operator.metadata" (list $ $triton.component (print "-" $triton.component)) }}
+---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+metadata: {{- $metadata | nindent 2 }}
 spec:
-  {{- if not (kindIs "invalid" $triton.replicas) }}
+  {{- if dig "autoscaling" "enabled" false $triton }}
+  {{- /* Left out, the number would fall to one in the upgrade that turns autoscaling on. */}}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (fromYaml $metadata).name }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
+  {{- else if not (kindIs "invalid" $triton.replicas) }}
   replicas: {{ $triton.replicas }}
   {{- end }}
   {{- if $triton.strategy }}
   strategy: {{- toYaml $triton.strategy | nindent 4 }}
-  {{- else if and (eq .Values.volume.accessMode "ReadWriteOnce") (include "operator.tritonDevices" .) }}
+  {{- else if and (not $local) (eq $.Values.volume.accessMode "ReadWriteOnce") (include "operator.tritonDevices" $) }}
   # The new pod is tied to the old one's node, and would wait forever for its GPU.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   {{- end }}
-  {{- if $waits }}
+  {{- if and $waits (not $local) }}
   # A new pod that fails a model's tests leaves the Service again before an old one is stopped.
   minReadySeconds: 30
   {{- end }}
   # With 20 minutes to pull the image. Past this, ArgoCD and Helm report a failure.
-  progressDeadlineSeconds: {{ add $triton.startupSeconds 1200 }}
+  progressDeadlineSeconds: {{ add (int $triton.startupSeconds) 1200 }}
   selector:
-    matchLabels: {{- include "operator.selector" (list . "triton") | nindent 6 }}
+    matchLabels: {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "operator.selector" (list . "triton") | nindent 8 }}
+      labels:
+        {{- $selector | nindent 8 }}
+        {{- if $local }}
+        triton-operator.dev/pool: {{ quote $pool }}
+        {{- end }}
       {{- with $triton.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- include "operator.pod" (list . "triton" $triton) | nindent 6 }}
+      {{- include "operator.pod" (list $ "triton" $triton) | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 45
       {{- if $triton.topologySpreadConstraints }}
       topologySpreadConstraints: {{- toYaml $triton.topologySpreadConstraints | nindent 8 }}
-      {{- else if eq .Values.volume.accessMode "ReadWriteMany" }}
+      {{- else if or $local (eq $.Values.volume.accessMode "ReadWriteMany") }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway # or the pod from a drained node could find no other
           matchLabelKeys: [pod-template-hash]
           labelSelector:
-            matchLabels: {{- include "operator.selector" (list . "triton") | nindent 14 }}
+            matchLabels: {{- $selector | nindent 14 }}
       {{- end }}
       initContainers:
         # Triton may start before the operator, and needs its repository to exist.
@@ -52,7 +64,7 @@ spec:
           image: {{ quote $triton.image }}
           command: [mkdir, -p, {{ quote $repository }}]
           resources: {{- toYaml $triton.resources | nindent 12 }}
-          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
+          securityContext: {{- toYaml $.Values.securityContext | nindent 12 }}
           volumeMounts:
             - {name: models, mountPath: /models}
       containers:
@@ -109,7 +121,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
-            {{- if $waits }}
+            {{- if and $waits (not $local) }}
             exec:
               command:
                 - sh
@@ -131,36 +143,40 @@ spec:
             preStop:
               exec: {command: [sleep, "10"]}
           resources: {{- toYaml $triton.resources | nindent 12 }}
-          securityContext: {{- include "operator.tritonSecurityContext" . | nindent 12 }}
+          securityContext: {{- include "operator.tritonSecurityContext" $ | nindent 12 }}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
             - {name: probe, mountPath: /etc/triton-operator, readOnly: true}
+        {{- if $local }}
+        {{- include "operator.mirror" (list $ $pool $triton) | nindent 8 }}
+        {{- end }}
       volumes:
-        {{- include "operator.volumes" . | nindent 8 }}
+        {{- if $local }}
+        {{- include "operator.localVolume" $triton | nindent 8 }}
+        {{- include "operator.tokenVolume" (include "operator.token" $ | fromYaml) | nindent 8 }}
+        - name: tmp
+          emptyDir: {}
+        {{- else }}
+        {{- include "operator.volumes" $ | nindent 8 }}
+        {{- end }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ quote $triton.sharedMemory }}}
         - name: probe
           configMap:
-            name: {{ include "operator.name" . }}-triton
----
-apiVersion: v1
-kind: ConfigMap
-metadata: {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
-data:
-  ready.py: | {{- .Files.Get "files/ready.py" | nindent 4 }}
+            name: {{ include "operator.name" $ }}-triton
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "operator.metadata" (list . "triton" "-triton") | nindent 2 }}
+  {{- $metadata | nindent 2 }}
   {{- with $triton.service.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  type: {{ $triton.service.type }}
-  selector: {{- include "operator.selector" (list . "triton") | nindent 4 }}
+  type: {{ $triton.service.type | default "ClusterIP" }}
+  selector: {{- $selector | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http}
     - {name: grpc, port: 8001, targetPort: grpc}

@@ -18,6 +18,9 @@ MODEL_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9._-]*$"
 MAX_MODEL_NAME = 240
 MODEL_NAME_RULE = f"at most {MAX_MODEL_NAME} letters, digits and ._- other than 'stats'"
 RESOURCE_NAME_PATTERN = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+DEFAULT_POOL = "default"
+# Short enough for the name of the pool's Service.
+POOL_PATTERN = r"^[a-z0-9]([-a-z0-9]{0,18}[a-z0-9])?$"
 
 _NEEDS_SOURCE = "source is required, except for an ensemble defined by config.ensembleScheduling"
 _INTERVAL_TOO_SHORT = "interval must be at least 1s"
@@ -153,6 +156,9 @@ class Spec(ApiModel):
     """Auto (if unset) gives new content the next number, unless the source names its own numbered folder. Source mirrors the numbered folders as they are, like Triton's own s3://."""  # noqa: E501
     retain_versions: int = Field(default=2, ge=1, le=100)
     """How many versions stay in the repository and are served, and how many revisions can be restored."""
+    # No default in the CRD: an earlier operator that is still running would refuse the field.
+    pools: Annotated[list[Annotated[str, Field(pattern=POOL_PATTERN)]], Field(max_length=32)] | None = None
+    """The pools of replicas that serve the model. Unset: the default pool, and any other that takes every model."""
     format: Format | None = None
     """The model's format. Detected from its files if unset."""
     task: ModelTask | None = None

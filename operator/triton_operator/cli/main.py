@@ -8,6 +8,7 @@ import typer
 
 from triton_operator.cli.importer import import_repository
 from triton_operator.cli.limit_flags import with_limit_flags
+from triton_operator.cli.mirror import mirror
 from triton_operator.cli.options import fail
 from triton_operator.cli.render import render
 from triton_operator.cli.run import run
@@ -22,6 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings={"auto_envvar_prefix": "TRITON_OPERATOR"})(with_limit_flags(run))
+app.command(context_settings={"auto_envvar_prefix": "TRITON_OPERATOR"})(mirror)
 app.command()(with_limit_flags(sync))
 app.command()(with_limit_flags(render))
 app.command()(with_limit_flags(validate, "max_files", "max_config_bytes"))

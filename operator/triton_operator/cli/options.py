@@ -1,6 +1,8 @@
 """Flags that several commands share. Only light imports: every command pays for these at start-up."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -33,6 +35,22 @@ def headers(text: str | None) -> dict[str, str]:
     return {match[1]: match[2]}
 
 
+def pool_name(text: str) -> str:
+    from triton_operator.api.spec import POOL_PATTERN
+
+    if not re.fullmatch(POOL_PATTERN, text):
+        fail(f"The pool's name {text!r} must be at most 20 lower-case letters, digits and hyphens.")
+    return text
+
+
+@contextmanager
+def opening(flag: str, host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fail(f"--{flag} {port} cannot be opened on {host}: {error.strerror}.")
+
+
 def _duration(text: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(parser=seconds, metavar="DURATION", help=text)
     return option
@@ -58,6 +76,10 @@ TritonHeader = Annotated[
         help="What Triton's --http-restricted-api and --grpc-restricted-protocol ask for.",
     ),
 ]
+HealthPort = Annotated[
+    int | None, typer.Option(min=0, max=65535, help="Serves /healthz, /readyz and /metrics.")
+]
+HealthHost = Annotated[str, typer.Option(help="The address of the health port.")]
 LoadTimeout = Annotated[float, _duration("How long one load may take before it is looked at again.")]
 SettleTime = Annotated[
     float, _duration("How long a changed prefix must stay unchanged; at most spec.interval.")

@@ -42,13 +42,42 @@ def run(
     own_pod: Annotated[
         str | None, typer.Option(metavar="NS/NAME", help="This pod, whose status tells of a kill for memory.")
     ] = None,
+    mirror_port: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=65535, help="Serves the feed that mirrors follow.", rich_help_panel="Mirrors"
+        ),
+    ] = None,
+    mirror_host: Annotated[
+        str, typer.Option(help="The address of that port.", rich_help_panel="Mirrors")
+    ] = "127.0.0.1",
+    mirror_token_file: Annotated[
+        Path | None, typer.Option(help="The token that mirrors must hold.", rich_help_panel="Mirrors")
+    ] = None,
+    mirror_token_secret: Annotated[
+        str | None,
+        typer.Option(metavar="NS/NAME", help="Or a Secret to fill with one.", rich_help_panel="Mirrors"),
+    ] = None,
+    pool: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=URL]",
+            help="A pool that exists even with no mirror, and where clients reach it. Repeatable.",
+            rich_help_panel="Mirrors",
+        ),
+    ] = None,
+    every_model_pool: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A pool that, like the default, serves the models that name none. Repeatable.",
+            rich_help_panel="Mirrors",
+        ),
+    ] = None,
     load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
     settle_time: options.SettleTime = "30s",  # type: ignore[assignment]
     sandbox: options.Sandboxing = SandboxMode.AUTO,
-    health_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Serves /healthz, /readyz and /metrics.")
-    ] = None,
-    health_host: Annotated[str, typer.Option(help="The address of the health port.")] = "127.0.0.1",
+    health_port: options.HealthPort = None,
+    health_host: options.HealthHost = "127.0.0.1",
     stall_time: options.StallTime = "3m",  # type: ignore[assignment]
     log_format: logs.LogFormat = logs.LogFormat.TEXT,
     log_level: logs.LogLevel = logs.LogLevel.INFO,
@@ -82,17 +111,23 @@ def run(
     """Run the operator, in a pod or with KUBECONFIG. Every flag is also a TRITON_OPERATOR_* variable."""
     import asyncio
     from contextlib import closing
+    from functools import partial
 
-    from triton_operator.controller import health
+    from prometheus_client import generate_latest
+
+    from triton_operator import health
     from triton_operator.controller.containers import OwnContainer
+    from triton_operator.controller.generated_key import REPOSITORY_HEADER, GeneratedKey
     from triton_operator.controller.jobs.executor import JobExecutor
     from triton_operator.controller.jobs.template import JobTemplate
     from triton_operator.controller.kube import ApiError, Kube
     from triton_operator.controller.metrics import Metrics
     from triton_operator.controller.replicas import ReplicaMonitor
-    from triton_operator.controller.repository_key import RepositoryKey
     from triton_operator.controller.service import FatalError, Service
     from triton_operator.errors import ModelError
+    from triton_operator.mirror.feed.mirrors import Mirrors
+    from triton_operator.mirror.feed.server import FeedServer
+    from triton_operator.mirror.token import read_token
     from triton_operator.prepare.deaths import Deaths
     from triton_operator.prepare.executor import LocalExecutor
     from triton_operator.reconcile.debounce import Debounce
@@ -114,6 +149,7 @@ def run(
         "triton-service": triton_service,
         "triton-key-secret": triton_key_secret,
         "own-pod": own_pod,
+        "mirror-token-secret": mirror_token_secret,
     }
     for flag, reference in references.items():
         if reference and not re.fullmatch(f"{options.NAMESPACE.pattern}/[a-z0-9][-.a-z0-9]*", reference):
@@ -122,6 +158,14 @@ def run(
         options.fail("--stall-time must be at least 1s.")
     if (executor is ExecutorKind.JOB) != (job_template is not None):
         options.fail("--executor job and --job-template go together.")
+    if bool(mirror_token_file) + bool(mirror_token_secret) != bool(mirror_port):
+        options.fail("--mirror-port goes with --mirror-token-file, or else with --mirror-token-secret.")
+    if (pool or every_model_pool) and not mirror_port:
+        options.fail("Pools need --mirror-port.")
+    pools = {
+        options.pool_name(name): url or None for name, _, url in (each.partition("=") for each in pool or ())
+    }
+    default_pools = [options.pool_name(name) for name in every_model_pool or ()]
     if len(namespaces) != 1:
         if sandbox is SandboxMode.OFF:
             options.fail(
@@ -150,26 +194,40 @@ def run(
         template = JobTemplate(job_template, shared.root, own_namespace) if job_template else None
         headers = options.headers(triton_header)
         fleet = Fleet(triton_url or (), load_timeout, headers) if triton_url or triton_service else None
+        mirrors = Mirrors(shared, pools, default_pools) if mirror_port else None
+        if mirror_token_file:
+            read_token(mirror_token_file)
         kube = Kube()
     except (ValueError, ApiError) as error:
         options.fail(error)
 
     itself = OwnContainer(kube, own_pod)
-    setup = f"{releases()} {sandbox} {landlock_available()} {fleet is None} {template and template.digest}"
+    setup = f"{releases()} {sandbox} {landlock_available()} {not (fleet or mirrors)} {template and template.digest}"
     setup += itself.memory_limit
     with closing(Sandbox(sandbox, limits)) as confinement:
         local = LocalExecutor(confinement, Deaths(setup, itself.killed))
         jobs = JobExecutor(kube, template, sandbox, max_jobs, local) if template else None
-        runtime = Runtime(shared, jobs or local, policy, limits, fleet, Debounce(settle_time), setup)
+        runtime = Runtime(shared, jobs or local, policy, limits, fleet, Debounce(settle_time), setup, mirrors)
         metrics = Metrics(shared.root, lambda: downloaded_bytes() + (jobs.downloaded_bytes if jobs else 0))
-        monitor = ReplicaMonitor(fleet, kube, triton_url or (), triton_service, shared) if fleet else None
-        key = RepositoryKey(kube, triton_key_secret, shared, fleet) if fleet and triton_key_secret else None
-        service = Service(kube, runtime, namespaces, monitor, key, metrics, stall_time)
-        try:
-            if health_port:
-                health.serve(service.health, metrics.registry, health_host, health_port)
-        except OSError as error:
-            options.fail(f"--health-port {health_port} cannot be opened on {health_host}: {error.strerror}.")
+        monitor = (
+            ReplicaMonitor(fleet, kube, triton_url or (), triton_service, shared, mirrors) if fleet else None
+        )
+        keys = []
+        if fleet and triton_key_secret:
+            use = partial(fleet.headers.__setitem__, REPOSITORY_HEADER)
+            keys.append(GeneratedKey(kube, triton_key_secret, shared.state / "repository-key", use))
+        if mirror_token_secret:
+            keys.append(GeneratedKey(kube, mirror_token_secret, shared.state / "mirror-token"))
+        service = Service(kube, runtime, namespaces, monitor, keys, metrics, stall_time)
+        if health_port:
+            with options.opening("health-port", health_host, health_port):
+                health.serve(
+                    service.health, partial(generate_latest, metrics.registry), health_host, health_port
+                )
+        if mirrors and mirror_port:
+            token = partial(read_token, mirror_token_file) if mirror_token_file else lambda: keys[-1].value
+            with options.opening("mirror-port", mirror_host, mirror_port):
+                FeedServer(mirrors, token, mirror_host, mirror_port)
         try:
             asyncio.run(service.run())
         except FatalError as error:

@@ -44,6 +44,15 @@ class Claims:
             if not self._claims[model]:
                 del self._claims[model]
 
+    def models(self) -> set[str]:
+        """Gives the names that a resource which is not being deleted asks for."""
+        with self._lock:
+            return {
+                model
+                for model, claims in self._claims.items()
+                if not all(each.deleting for each in claims.values())
+            }
+
     def model_of(self, key: str) -> str | None:
         return self._models.get(key)
 

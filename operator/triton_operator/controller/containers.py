@@ -6,6 +6,9 @@ from typing import Self
 
 from triton_operator.controller.kube import ApiError, Json, Kube
 
+POOL_LABEL = "triton-operator.dev/pool"
+"""Marks a Triton pod that has a mirror."""
+
 _NEWS_FOR = timedelta(hours=1)
 
 
@@ -16,6 +19,7 @@ class Container:
     memory_limit: str | None
     killed_at: str | None
     """When it last ended, if that was for memory."""
+    has_own_volume: bool = False
 
     @classmethod
     def read(cls, kube: Kube, namespace: str, pod: str, program: str) -> Self | None:
@@ -41,6 +45,7 @@ class Container:
             "running" in state,
             spec.get("resources", {}).get("limits", {}).get("memory"),
             ended.get("finishedAt") if ended.get("reason") == "OOMKilled" else None,
+            POOL_LABEL in pod["metadata"].get("labels", {}),
         )
 
     def killed(self, who: str, values: str) -> str | None:

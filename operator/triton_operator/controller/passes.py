@@ -131,7 +131,7 @@ class Passes:
             failed=problem is not None and not outcome.retry_after,
             model=resource.model_name,
             fingerprint=(
-                outcome.published and outcome.published.identity,
+                outcome.published and (outcome.published.identity, outcome.published.pools),
                 status.holds("Ready"),
                 # An ensemble's tests are part of its members' trials.
                 outcome.published and outcome.published.members and stored_tests.identity(env.store),

@@ -4,9 +4,12 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from urllib.parse import quote
 
+from triton_operator.api.spec import DEFAULT_POOL, is_model_name
 from triton_operator.controller.containers import Container
 from triton_operator.controller.kube import ApiError, Json, Kube
+from triton_operator.mirror.feed.mirrors import Mirrors
 from triton_operator.repository.files import write_atomically
 from triton_operator.repository.network_folders import model_of
 from triton_operator.repository.volume import Volume
@@ -50,8 +53,15 @@ def _is_grpc(port: Json) -> bool:
 
 class ReplicaMonitor:
     def __init__(
-        self, fleet: Fleet, kube: Kube, urls: Sequence[str], service: str | None, volume: Volume
+        self,
+        fleet: Fleet,
+        kube: Kube,
+        urls: Sequence[str],
+        service: str | None,
+        volume: Volume,
+        mirrors: Mirrors | None = None,
     ) -> None:
+        self._mirrors = mirrors
         self._fleet, self._kube, self._urls, self._service = fleet, kube, urls, service
         self._served: dict[str, _Served | None] | None = None
         self._states: dict[str, object] = {}
@@ -71,21 +81,44 @@ class ReplicaMonitor:
                 self._fleet.service_url = self._service_url(namespace, name)
 
     def _pods(self, namespace: str, endpoints: dict[str, Json]) -> dict[str, Pod]:
-        """Describes each endpoint. A pod that is ready is read once, and any other each time."""
+        """Describes each endpoint that has no mirror. A pod that is ready is read once, and any other each time."""
         known, self._containers, pods = self._containers, {}, {}
+
+        def read(name: str, ready: bool) -> Container | None:
+            if (name, ready) not in self._containers:
+                cached = ready and (name, ready) in known
+                container = (
+                    known[name, ready]
+                    if cached
+                    else Container.read(self._kube, namespace, name, "tritonserver")
+                )
+                self._containers[name, ready] = container
+            return self._containers[name, ready]
+
+        mirrored = set()
+        if self._mirrors:
+            for mirror in self._mirrors.roster.mirrors():
+                mirrored.add(mirror.name)
+                container = read(quote(mirror.name, safe=""), mirror.takes_traffic)
+                values = (
+                    "triton.resources"
+                    if mirror.pool == DEFAULT_POOL
+                    else f"triton.pools.{mirror.pool}.resources"
+                )
+                self._mirrors.roster.note_kill(
+                    mirror, container.killed("Triton", values) if container else None
+                )
         for address, endpoint in endpoints.items():
             name = endpoint.get("targetRef", {}).get("name")
             ready = endpoint.get("conditions", {}).get("ready") is not False
-            container = known.get((name, ready))
-            if name and not (ready and (name, ready) in known):
-                container = Container.read(self._kube, namespace, name, "tritonserver")
-            self._containers[name, ready] = container
-            pods[address] = Pod(
-                name or address.partition("?")[0],
-                ready,
-                container.running if container else None,
-                container.killed("Triton", "triton.resources") if container else None,
-            )
+            container = read(name, ready) if name and name not in mirrored else None
+            if name not in mirrored and not (container and container.has_own_volume):
+                pods[address] = Pod(
+                    name or address.partition("?")[0],
+                    ready,
+                    container.running if container else None,
+                    container.killed("Triton", "triton.resources") if container else None,
+                )
         return pods
 
     def _write_roll(self) -> None:
@@ -109,6 +142,11 @@ class ReplicaMonitor:
             return None
         port = _http_port(service["spec"].get("ports") or []) if service else None
         return f"http://{name}.{namespace}.svc:{port}" if port else None
+
+    def served_models(self) -> set[str]:
+        """The models that a replica which takes traffic serves, hidden ones aside."""
+        served = [(self._served or {}).get(each.url) for each in self._fleet.replicas if each.takes_traffic]
+        return {model for each in served for model, _ in each or () if is_model_name(model)}
 
     def changed_models(self) -> set[str] | None:
         """The models that some replica has begun or ceased to serve. None means all of them."""

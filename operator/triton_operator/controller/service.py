@@ -8,16 +8,16 @@ from contextlib import suppress
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.controller.claims import Claims, key_of
-from triton_operator.controller.health import Health
+from triton_operator.controller.generated_key import GeneratedKey
 from triton_operator.controller.kube import ApiError, Json, Kube
 from triton_operator.controller.metrics import Metrics
 from triton_operator.controller.passes import Passes
 from triton_operator.controller.replicas import ReplicaMonitor
-from triton_operator.controller.repository_key import RepositoryKey
 from triton_operator.controller.resync import Resync
 from triton_operator.controller.scheduler import Scheduler
 from triton_operator.controller.watch import Watcher
 from triton_operator.errors import ModelError
+from triton_operator.health import Health
 from triton_operator.reconcile.environment import Runtime
 from triton_operator.repository.volume import VolumeBusy
 from triton_operator.rollout import leftovers
@@ -28,6 +28,7 @@ _TICK_SECONDS = 1.0
 _SWEEP_SECONDS = 300.0
 _LEFTOVERS_SECONDS = 2.0
 _KEY_SECONDS = 10.0
+_MIRRORS_SECONDS = 0.25
 _RESYNCS_PER_STALL = 6
 _SHUTDOWN_SECONDS = 10.0
 
@@ -43,12 +44,12 @@ class Service:
         runtime: Runtime,
         namespaces: Sequence[str],
         monitor: ReplicaMonitor | None,
-        key: RepositoryKey | None,
+        keys: Sequence[GeneratedKey],
         metrics: Metrics,
         stall_seconds: float,
     ) -> None:
         self._runtime, self._namespaces, self._monitor = runtime, namespaces, monitor
-        self._key, self._stall_seconds = key, stall_seconds
+        self._keys, self._stall_seconds = keys, stall_seconds
         self._claims = Claims(namespaces)
         self._resync = Resync(kube, namespaces)
         self._scheduler = Scheduler(Passes(kube, self._claims, runtime, metrics).run)
@@ -74,9 +75,11 @@ class Service:
                     self._every(_LEFTOVERS_SECONDS, lambda: asyncio.to_thread(self._clear_leftovers))
                 )
             )
+            loops.append(asyncio.create_task(self._every(_KEY_SECONDS, self._keep_keys)))
             if self._monitor:
                 loops.append(asyncio.create_task(self._every(_TICK_SECONDS, self._follow_replicas, 0)))
-                loops.append(asyncio.create_task(self._every(_KEY_SECONDS, self._keep_key)))
+            if self._runtime.mirrors:
+                loops.append(asyncio.create_task(self._every(_MIRRORS_SECONDS, self._follow_mirrors, 0)))
             self.health.not_ready = None
             logger.info("Watching %s.", ", ".join(self._namespaces) or "all namespaces")
             await self._watch()
@@ -97,8 +100,9 @@ class Service:
                     logger.error("%s", self._runtime.volume.explain(error))
                 if self._monitor:
                     await asyncio.to_thread(self._monitor.discover)
-                    # New pods start once there is a key, and by then they must find their peers on the volume.
-                    await self._keep_key()
+                # New pods start once there is a key, and by then they must find their peers on the volume.
+                await self._keep_keys()
+                if self._monitor:
                     await asyncio.to_thread(self._monitor.changed_models)
                 # Every claim must be known before any pass settles one.
                 bodies = await asyncio.to_thread(self._resync.list_all, metadata_only=False)
@@ -117,6 +121,12 @@ class Service:
                 await asyncio.sleep(_TICK_SECONDS)
         for body in bodies:
             self._claims.note(body)
+        if mirrors := self._runtime.mirrors:
+            # A pass that came before them would report that nothing is served.
+            mirrors.roster.expect_known()
+            self.health.not_ready = "waiting for the mirrors"
+            while not mirrors.roster.complete:
+                await asyncio.sleep(_MIRRORS_SECONDS)
         for body in bodies:
             self._scheduler.observe(body)
 
@@ -163,14 +173,22 @@ class Service:
         assert self._monitor
         with suppress(ApiError):  # The replicas that are known still matter.
             await asyncio.to_thread(self._monitor.discover)
-        models = await asyncio.to_thread(self._monitor.changed_models)
+        self._wake(await asyncio.to_thread(self._monitor.changed_models))
+
+    async def _follow_mirrors(self) -> None:
+        mirrors, shared = self._runtime.mirrors, self._monitor.served_models() if self._monitor else ()
+        assert mirrors
+        await asyncio.to_thread(mirrors.note_cluster, self._claims.models(), shared)
+        self._wake(await asyncio.to_thread(mirrors.roster.changed_models))
+
+    def _wake(self, models: set[str] | None) -> None:
         self._scheduler.wake(
             None if models is None else [key for model in models for key in self._claims.owners(model)]
         )
 
-    async def _keep_key(self) -> None:
-        if self._key:
-            await asyncio.to_thread(self._key.ensure)
+    async def _keep_keys(self) -> None:
+        for key in self._keys:
+            await asyncio.to_thread(key.ensure)
 
     def _clear_leftovers(self) -> None:
         with suppress(OSError):  # Each pass tells its resource what is wrong with the volume.

@@ -1,5 +1,6 @@
 """A model's folder as planned: which file of the source goes where."""
 
+import posixpath
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from typing import Self
 
 from triton_operator.api.spec import Format
 from triton_operator.errors import invalid_artifact
+from triton_operator.repository.record import BYTECODE_CACHE
 from triton_operator.repository.tree import SourceTree
 
 _NESTED_MODEL = re.compile(r"([^/]+)/(config\.pbtxt|[0-9]+/.+)", re.DOTALL)
@@ -49,6 +51,14 @@ class Layout:
     def describe(self, number: int) -> str:
         """Names a version for a message."""
         return f"Version {number} of the source" if self.numbered else "The source"
+
+
+def block_python_cache(folder: Folder) -> Folder:
+    """Puts an empty file where Python would write its cache, which would make Triton reload the model."""
+    parents = {posixpath.dirname(path) for path in folder.files if path.endswith(".py")}
+    return replace(
+        folder, empty_files=tuple(sorted(posixpath.join(path, BYTECODE_CACHE) for path in parents))
+    )
 
 
 def refuse_repository(paths: Collection[str]) -> None:

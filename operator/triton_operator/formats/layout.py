@@ -10,7 +10,7 @@ from triton_operator.errors import StallingError, invalid_artifact
 from triton_operator.formats.base import Candidate
 from triton_operator.formats.declared import declared_config
 from triton_operator.formats.detection import detect
-from triton_operator.formats.folders import Folder, Layout
+from triton_operator.formats.folders import Folder, Layout, block_python_cache
 from triton_operator.formats.registry import FORMATS
 from triton_operator.formats.versions import choose_versions
 from triton_operator.limits import Limits
@@ -123,11 +123,3 @@ def _refuse_second_config(shared: Folder) -> None:
             f"Triton would take {name!r} for a second {CONFIG}, and then ignore every change to the model. "
             "Rename it, move it into a version, or leave it out with source.exclude."
         )
-
-
-def block_python_cache(folder: Folder) -> Folder:
-    """Puts an empty file where Python would write its cache, which would make Triton reload the model."""
-    parents = {posixpath.dirname(path) for path in folder.files if path.endswith(".py")}
-    return replace(
-        folder, empty_files=tuple(sorted(posixpath.join(path, BYTECODE_CACHE) for path in parents))
-    )

@@ -4,12 +4,10 @@ from dataclasses import replace
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
-from triton_operator.formats.folders import Folder
-from triton_operator.formats.layout import block_python_cache
 from triton_operator.prepare.reuse import LocalCopies
 from triton_operator.prepare.run import Prepared
-from triton_operator.prepare.staging import CopyDiffers, Stager, stamped
-from triton_operator.repository.record import Files, Revision
+from triton_operator.prepare.staging import CopyDiffers, Stager, folder_by_digest, parts_of, stamped
+from triton_operator.repository.record import Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import SourceTree
 
@@ -22,7 +20,7 @@ def restore(
     store.staging.mkdir(parents=True)
     if not (published.lacks(wanted) or damaged):
         return Prepared(wanted, staged=False)
-    parts = {"": wanted.shared} | {str(number): version.files for number, version in wanted.versions.items()}
+    parts = parts_of(wanted)
     by_digest = {entry.digest: entry for files in parts.values() for entry in files.values()}
     view, local = store.staging / "view", LocalCopies(store, published, damaged)
     view.mkdir()
@@ -30,7 +28,7 @@ def restore(
         (view / digest).symlink_to(local.path(digest))
     try:
         Stager(store, SourceTree(view, by_digest), cancel, downloaded=False).stage(
-            {name: _folder(files) for name, files in parts.items()}
+            {name: folder_by_digest(files) for name, files in parts.items()}
         )
     except (CopyDiffers, FileNotFoundError):
         raise StallingError(
@@ -41,7 +39,3 @@ def restore(
     entries = stamped(store.staged, parts.items())
     versions = {number: replace(each, files=entries[str(number)]) for number, each in wanted.versions.items()}
     return Prepared(replace(wanted, versions=versions, shared=entries[""]), staged=True)
-
-
-def _folder(files: Files) -> Folder:
-    return block_python_cache(Folder({path: entry.digest for path, entry in files.items()}))

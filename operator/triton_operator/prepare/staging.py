@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
-from triton_operator.formats.folders import Folder
+from triton_operator.formats.folders import Folder, block_python_cache
 from triton_operator.repository import files
 from triton_operator.repository.digest import has_digest
 from triton_operator.repository.record import PYTHON_STUB, Files, Revision
@@ -74,6 +74,16 @@ class Stager:
             Path(target), self._tree.files[source].digest, self._cancel
         ):
             raise CopyDiffers(source)
+
+
+def parts_of(revision: Revision) -> dict[str, Files]:
+    """Gives a revision's files by folder. Those beside the versions are under the empty name."""
+    return {"": revision.shared} | {str(number): each.files for number, each in revision.versions.items()}
+
+
+def folder_by_digest(entries: Files) -> Folder:
+    """Plans a folder from a tree whose files are named by their digests."""
+    return block_python_cache(Folder({path: entry.digest for path, entry in entries.items()}))
 
 
 def stamped(root: Path, entries: Iterable[tuple[str, Files]]) -> dict[str, Files]:

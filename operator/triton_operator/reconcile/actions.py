@@ -18,7 +18,7 @@ from triton_operator.repository import stored_tests
 from triton_operator.repository.record import Record, Revision
 from triton_operator.rollout.callees import absent_callee, waiting_for
 from triton_operator.rollout.ensembles import members_below, tests_fit
-from triton_operator.rollout.leftovers import end_trials, retire_networks
+from triton_operator.rollout.leftovers import retire_networks
 from triton_operator.rollout.publisher import WithdrawalDelayed
 from triton_operator.serving.loading import NotNoticed
 
@@ -118,6 +118,8 @@ def resume(resource: TritonModel, env: Environment, seen: Observation, record: R
         give_up(resource, env, seen, error, target)
         raise
     env.store.attempts.unlink(missing_ok=True)
+    if env.runtime.mirrors:
+        env.runtime.mirrors.await_followers(env.store.name, target, env.cancel)
     if any(stage.swaps for stage in stages):
         env.control_plane.event("RolledOut", f"Version {target.number} is published.")
 
@@ -133,7 +135,7 @@ def wrap_up(resource: TritonModel, env: Environment, outcome: Outcome) -> None:
     """Ends trials that nothing waits for, and leaves an ensemble's tests where its members' trials find them."""
     with suppress(OSError, StallingError):  # whatever is wrong with the volume is in the outcome already
         if not env.store.prepared.exists():
-            end_trials(env.store, env.runtime.fleet)
+            env.end_trials()
             retire_networks(env.store, env.runtime.fleet)
         record = env.store.read() if env.runtime.volume.members_of(env.store.name) else None
         # Tests that fail may be waiting for a member's update. Those of any other refused edit must not block one.

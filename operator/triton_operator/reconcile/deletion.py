@@ -1,20 +1,18 @@
 """Removes a model, hands it to a waiting claimant, or lets go of it."""
 
-import shutil
 from dataclasses import replace
 
 from triton_operator.api.resource import TritonModel
 from triton_operator.api.spec import check_model_name
 from triton_operator.errors import StallingError
 from triton_operator.reconcile import ownership
-from triton_operator.reconcile.environment import ControlPlane, Environment, Runtime
+from triton_operator.reconcile.environment import ControlPlane, Environment
 from triton_operator.repository import interim_config
-from triton_operator.repository.journal import WHOLE
-from triton_operator.repository.record import CONFIG, Record
+from triton_operator.repository.record import Record
 from triton_operator.repository.store import ModelStore
 from triton_operator.rollout.ensembles import protect_ensembles
-from triton_operator.rollout.leftovers import end_trials, retire_networks, unload_eventually
-from triton_operator.rollout.removal import safe_removal
+from triton_operator.rollout.leftovers import retire_networks
+from triton_operator.rollout.removal import remove_model
 
 
 def finalize(resource: TritonModel, env: Environment) -> None:
@@ -59,22 +57,28 @@ def _let_go(resource: TritonModel, env: Environment) -> None:
     runtime.debounce.forget(store.name)
     if not (record and record.rollout):
         store.discard(store.staging)  # first, since on a full volume this may be what makes room
-    end_trials(store, runtime.fleet)
+    env.end_trials()
     if record and ownership.owns(resource, record):
         if record.rollout and (_retains(resource) or record.current):
             record = env.publisher.withdraw(record)
         if _retains(resource):
             interim_config.remove(store)
+            store.retain(record)
         elif _hand_over(resource, record, store, control_plane):
             return
         else:
             protect_ensembles(runtime.volume, control_plane.still_claims, store.name, None)
-            _remove(record, store, runtime)
-            unload_eventually(store, runtime.fleet, store.name)
+            remove_model(
+                store, runtime.fleet, record.revisions[0].own_entries() if record.revisions else set()
+            )
     store.discard(store.staging)
     if not record or record.owner == resource.metadata.owner or not record.revisions:
         store.forget()
     retire_networks(store, runtime.fleet)
+    if runtime.mirrors and not (
+        store.exists() or set(control_plane.claimants(store.name)) - {resource.metadata.owner}
+    ):
+        runtime.mirrors.await_removal(store.name, env.cancel)
 
 
 def _hand_over(resource: TritonModel, record: Record, store: ModelStore, control_plane: ControlPlane) -> bool:
@@ -85,27 +89,3 @@ def _hand_over(resource: TritonModel, record: Record, store: ModelStore, control
             store.write(replace(record, owner=heir, failure=None))
             return True
     return False
-
-
-def _remove(record: Record, store: ModelStore, runtime: Runtime) -> None:
-    fleet = runtime.fleet
-    if fleet:
-        fleet.await_idle(store.name)
-        fleet.unload(store.name)
-    if store.live.is_dir():
-        ours = record.revisions[0].own_entries() if record.revisions else set()
-        foreign = any(entry.name not in ours for entry in store.live.iterdir())
-        destination = store.new_adopted_folder() if foreign else store.new_trash()
-        # An adopted config may be the only copy, so no interim one takes its place.
-        with safe_removal(store, fleet, WHOLE, keep_config=CONFIG not in ours):
-            store.take_down(destination, placeholder=bool(fleet and fleet.polls()))
-        if fleet:
-            fleet.evict(store.name)  # from a pod that finished starting meanwhile
-            fleet.await_unloaded(store.name, fleet.replicas)
-        if not foreign:
-            shutil.rmtree(destination, ignore_errors=True)
-        for name in ours if foreign else ():
-            if (destination / name).is_dir():
-                store.discard(destination / name)
-            else:
-                (destination / name).unlink(missing_ok=True)

@@ -1,18 +1,22 @@
 """What a pass works with, apart from its resource."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 from triton_operator.api.resource import TritonModel
 from triton_operator.api.secret import Secret
+from triton_operator.api.spec import DEFAULT_POOL
 from triton_operator.cancellation import Cancellation
 from triton_operator.limits import Limits
+from triton_operator.mirror.feed.mirrors import Mirrors
 from triton_operator.prepare.executor import Executor
 from triton_operator.reconcile.debounce import Debounce
 from triton_operator.reconcile.outcome import Outcome
 from triton_operator.repository import stored_tests
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.volume import Volume
+from triton_operator.rollout.leftovers import end_trials
 from triton_operator.rollout.publisher import Publisher
 from triton_operator.serving.fleet import Fleet
 from triton_operator.sources.access import AccessPolicy
@@ -50,6 +54,12 @@ class Runtime:
     debounce: Debounce = field(default_factory=Debounce)
     setup: str = ""
     """Other settings that a verdict on a model depends on. Changing them retries what had failed."""
+    mirrors: Mirrors | None = None
+
+    def for_pools(self, pools: Collection[str] | None) -> Self:
+        """Leaves out the fleet where mirrors serve in its place. It counts as part of the default pool."""
+        shares = self.fleet and self.fleet.replicas and DEFAULT_POOL in (pools or [DEFAULT_POOL])
+        return replace(self, fleet=None) if self.mirrors and not shares else self
 
 
 @dataclass(frozen=True)
@@ -67,8 +77,15 @@ class Environment:
     def of(
         cls, resource: TritonModel, runtime: Runtime, control_plane: ControlPlane, cancel: Cancellation
     ) -> Self:
+        runtime = runtime.for_pools(resource.spec.pools)
         volume, log = runtime.volume, StepLog(resource.metadata.owner)
         store = volume.store(resource.model_name)
         tests = stored_tests.with_files(store, resource.spec.tests_in_force)
         publisher = Publisher(store, volume, runtime.fleet, tests, control_plane.still_claims, cancel, log)
         return cls(runtime, control_plane, cancel, store, publisher, log)
+
+    def end_trials(self) -> None:
+        """Removes the model's trials, here and on the mirrors."""
+        end_trials(self.store, self.runtime.fleet)
+        if self.runtime.mirrors:
+            self.runtime.mirrors.end_orders(self.store.name)

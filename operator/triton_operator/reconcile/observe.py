@@ -55,6 +55,8 @@ class Observation:
     """Why the published ensemble cannot be served."""
 
     lost_test_files: bool = False
+    pools: frozenset[str] | None = None
+    """The pools that exist. None if there are no mirrors, and so is only the default."""
 
     restorable: tuple[int, ...] = ()
     """The numbers in the history that spec.rollbackTo may name."""
@@ -124,6 +126,7 @@ def observe(resource: TritonModel, env: Environment, earlier: Observation | None
         else (),
         listing_unchanged_since=debounce.unchanged_since(env.store.name, seen.fingerprint),
         quiet_seconds=debounce.quiet_seconds,
+        pools=env.runtime.mirrors.known_pools() if env.runtime.mirrors else None,
     )
 
 
@@ -215,9 +218,16 @@ def _observe_volume(resource: TritonModel, env: Environment, record: Record) -> 
     )
 
 
+def require_members(env: Environment, revision: Revision) -> None:
+    """Raises unless an ensemble's members are published, fit it, and are served in its pools."""
+    check_members(env.runtime.volume, env.store.name, revision)
+    if env.runtime.mirrors:
+        env.runtime.mirrors.catalog.require_members_in_pools(revision)
+
+
 def _members_error(env: Environment, revision: Revision) -> ModelError | None:
     try:
-        check_members(env.runtime.volume, env.store.name, revision)
+        require_members(env, revision)
     except ModelError as error:
         return error
     return None

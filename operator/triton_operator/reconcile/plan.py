@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from triton_operator.api import duration
 from triton_operator.api.resource import TritonModel
+from triton_operator.api.spec import DEFAULT_POOL
 from triton_operator.errors import ModelError, Reason, StallingError
 from triton_operator.reconcile.observe import Observation
 from triton_operator.reconcile.ownership import name_conflict
@@ -79,6 +80,8 @@ def plan(resource: TritonModel, seen: Observation, now: float) -> Decision:
         return _finish_or_undo(resource, seen, seen.record, seen.record.rollout)
     if seen.current and seen.newly_changed:
         return _repair(seen, seen.current)
+    if unknown := set(resource.spec.pools or ()) - (seen.pools or {DEFAULT_POOL}):
+        return _stop(_unknown_pool(min(unknown), seen.pools))
 
     why = _why_outdated(resource, seen)
     if why is None:
@@ -98,6 +101,15 @@ def plan(resource: TritonModel, seen: Observation, now: float) -> Decision:
 
 def _stop(error: ModelError) -> Wait | Refuse:
     return Refuse(error.reason, error) if isinstance(error, StallingError) else Wait(error.reason, error)
+
+
+def _unknown_pool(pool: str, known: frozenset[str] | None) -> StallingError:
+    fix = (
+        f"The pools are: {', '.join(sorted(known))}. Correct the name, or add the pool: in the chart, triton.pools"
+        if known
+        else "Pools need replicas with their own volumes: in the chart, triton.storage: Local and triton.pools"
+    )
+    return StallingError(Reason.UNKNOWN_POOL, f"spec.pools names {pool!r}, and there is no such pool. {fix}.")
 
 
 def _not_restorable(resource: TritonModel, seen: Observation) -> StallingError:

@@ -21,27 +21,30 @@ from triton_operator.reconcile.retries import SOON_SECONDS
 from triton_operator.repository import network_folders
 from triton_operator.repository.record import Record, Revision, spec_digest
 from triton_operator.repository.survey import compare
-from triton_operator.serving.count import ReplicaCount, sum_up
-from triton_operator.serving.fleet import Fleet
+from triton_operator.serving.count import Counted, ReplicaCount, sum_up
 
 _CHECK_SECONDS = 1.0
 
 
-def none_loaded(env: Environment) -> ReplicaCount | None:
-    fleet = env.runtime.fleet
-    return replace(sum_up(fleet.replicas, {}, []), loaded=0, problem=None) if fleet else None
+def none_loaded(resource: TritonModel, env: Environment) -> ReplicaCount | None:
+    fleet, mirrors = env.runtime.fleet, env.runtime.mirrors
+    replicas: list[Counted] = [*fleet.replicas] if fleet else []
+    if mirrors:
+        replicas += mirrors.roster.mirrors(mirrors.catalog.named_pools(resource.spec.pools or ()))
+    return replace(sum_up(dict.fromkeys(replicas)), loaded=0, problem=None) if fleet or mirrors else None
 
 
 def check_served(resource: TritonModel, env: Environment, outcome: Outcome, *, load: bool) -> Outcome:
     """Adds to an outcome what is on the volume now and how many replicas serve it, loading it first if allowed."""
-    record, fleet = env.store.read(), env.runtime.fleet
+    record, fleet, mirrors = env.store.read(), env.runtime.fleet, env.runtime.mirrors
     record = record if record and record.owner == resource.metadata.owner else None
-    service = fleet and fleet.service_url
+    pools = record.current.pools if record and record.current else ()
+    service = (mirrors and mirrors.url_for(pools)) or (fleet and fleet.service_url)
     outcome = replace(
         outcome, record=record, url=f"{service}/v2/models/{env.store.name}/infer" if service else None
     )
     if not (record and record.revisions and record.revisions[0].versions):
-        return replace(outcome, replicas=none_loaded(env))
+        return replace(outcome, replicas=none_loaded(resource, env))
     revision = record.revisions[0]
     deployed = is_deployed(env.store, revision)
     if record.rollout and not deployed:  # the change has taken its place
@@ -50,7 +53,7 @@ def check_served(resource: TritonModel, env: Environment, outcome: Outcome, *, l
     safe = load and deployed and not record.rollout
     if safe:
         network_folders.provide(env.store, revision, env.cancel)
-    count = _converge(resource, env, fleet, revision, env.cancel, load=safe) if fleet else None
+    count = _converge(resource, env, revision, env.cancel, load=safe) if fleet or mirrors else None
     return replace(outcome, published=revision, deployed=deployed, replicas=count)
 
 
@@ -82,12 +85,11 @@ def kept_loaded(
     resource: TritonModel, env: Environment, seen: Observation | None, status: InterimStatus | None = None
 ) -> Iterator[None]:
     """Reloads replicas that lose the model, from a thread, during slow work that leaves its directory alone."""
-    fleet = env.runtime.fleet
-    if not fleet or (seen and (seen.drift or not seen.current)):
+    if not env.runtime.fleet or (seen and (seen.drift or not seen.current)):
         yield
         return
     over = Cancellation()
-    thread = threading.Thread(target=_keep_loaded, args=(resource, env, fleet, status, over), daemon=True)
+    thread = threading.Thread(target=_keep_loaded, args=(resource, env, status, over), daemon=True)
     with suppress(RuntimeError):  # at the pod's PID limit, the replicas wait for the end of the pass
         thread.start()
     try:
@@ -99,7 +101,7 @@ def kept_loaded(
 
 
 def _keep_loaded(
-    resource: TritonModel, env: Environment, fleet: Fleet, status: InterimStatus | None, over: Cancellation
+    resource: TritonModel, env: Environment, status: InterimStatus | None, over: Cancellation
 ) -> None:
     # The pass meets any error of the volume itself, and reports it.
     with suppress(Cancelled, ModelError, OSError):
@@ -108,11 +110,11 @@ def _keep_loaded(
         if not record or not record.current or not record.current.versions or record.rollout:
             return
         while not over.cancelled:
-            count = _converge(resource, env, fleet, record.current, over, load=False)
+            count = _converge(resource, env, record.current, over, load=False)
             if count.loaded < count.total:
                 if compare(env.store.live, record.current, rehash=False, cancel=over)[1]:
                     return
-                count = _converge(resource, env, fleet, record.current, over, load=True)
+                count = _converge(resource, env, record.current, over, load=True)
             if status:
                 status.recount(count)
             refused = count.failure or isinstance(count.problem, StallingError)
@@ -122,7 +124,6 @@ def _keep_loaded(
 def _converge(
     resource: TritonModel,
     env: Environment,
-    fleet: Fleet,
     revision: Revision,
     cancel: Cancellation,
     *,
@@ -131,8 +132,11 @@ def _converge(
     wanted = env.publisher.expectation(revision)
     if revision.spec_digest != spec_digest(resource.spec):  # the tests were written for another revision
         wanted = replace(wanted, tests=())
-    started = time.monotonic()
-    count = fleet.converge(wanted, cancel, load=load)
+    fleet, mirrors, started = env.runtime.fleet, env.runtime.mirrors, time.monotonic()
+    if mirrors:
+        mirrors.catalog.note_tests(env.store.name, revision.identity, wanted.tests)
+    others = mirrors.survey(env.store.name, revision) if mirrors else {}
+    count = fleet.converge(wanted, cancel, load=load, others=others) if fleet else sum_up(others)
     if count.reloaded:
         message = f"loaded version {revision.number} on {', '.join(count.reloaded)}, which did not serve it"
         env.log.write("rollout", message, time.monotonic() - started)

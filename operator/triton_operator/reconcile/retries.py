@@ -56,6 +56,7 @@ POLICIES = {
     Reason.REVISION_NOT_FOUND: Policy(Retry.AT_INTERVAL),
     Reason.BREAKING_CHANGE: Policy(Retry.SOON, remembered=True),
     Reason.NAME_CONFLICT: Policy(Retry.SOON, remembered=True),
+    Reason.UNKNOWN_POOL: Policy(Retry.SOON),
     Reason.LOAD_FAILED: Policy(Retry.SOON, remembered=True),
     Reason.LOAD_PENDING: Policy(Retry.SOON),
     Reason.DEPENDENCY_NOT_READY: Policy(Retry.AT_INTERVAL, repeated_by_sync=True),

@@ -45,7 +45,9 @@ def run_pass(resource: TritonModel, env: Environment) -> Outcome:
             actions.wrap_up(resource, env, outcome)
             outcome = replicas.check_served(resource, env, outcome, load=outcome.safe_to_load)
     except (ModelError, OSError) as error:
-        outcome = replace(actions.failed(resource, env, None, error), replicas=replicas.none_loaded(env))
+        outcome = replace(
+            actions.failed(resource, env, None, error), replicas=replicas.none_loaded(resource, env)
+        )
     # A change to an ensemble can lift what it held up or refused.
     above = ensembles_above(env.runtime.volume, resource.model_name) if outcome.error else []
     return replace(outcome, finished=True, depends_on=outcome.depends_on | set(above))

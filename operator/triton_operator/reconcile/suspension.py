@@ -3,7 +3,6 @@
 from triton_operator.api.resource import TritonModel
 from triton_operator.reconcile.environment import Environment
 from triton_operator.reconcile.ownership import owns, rival
-from triton_operator.rollout.leftovers import end_trials
 
 
 def withdraw_unverified(resource: TritonModel, env: Environment) -> None:
@@ -19,6 +18,6 @@ def withdraw_unverified(resource: TritonModel, env: Environment) -> None:
                 env.publisher.withdraw(record)
             if not rival(resource, record, env.control_plane):
                 store.prepared.unlink(missing_ok=True)
-                end_trials(store, env.runtime.fleet)
+                env.end_trials()
     except OSError as error:
         raise volume.explain(error) from None

@@ -10,7 +10,7 @@ from triton_operator.prepare.run import Prepared, PrepareRequest
 from triton_operator.reconcile import actions, ownership, replicas
 from triton_operator.reconcile.entries import entry_for, entry_named
 from triton_operator.reconcile.environment import Environment
-from triton_operator.reconcile.observe import Observation
+from triton_operator.reconcile.observe import Observation, require_members
 from triton_operator.reconcile.outcome import Activity, Outcome
 from triton_operator.reconcile.proving import Prover
 from triton_operator.reconcile.status import DIGEST_PREFIX
@@ -18,7 +18,7 @@ from triton_operator.repository import history
 from triton_operator.repository.record import Record, Revision, spec_digest
 from triton_operator.repository.survey import survey
 from triton_operator.rollout.compatibility import refuse_breaking_change
-from triton_operator.rollout.ensembles import check_members, members_below
+from triton_operator.rollout.ensembles import members_below
 from triton_operator.rollout.order import Change
 from triton_operator.rollout.trial_plan import why_no_trials
 from triton_operator.serving.releases import TooOld
@@ -39,7 +39,7 @@ def update(resource: TritonModel, env: Environment, seen: Observation) -> Outcom
         raise
 
     try:
-        check_members(env.runtime.volume, env.store.name, new)
+        require_members(env, new)
         change = _prove(resource, env, seen, record, request, prepared)
         env.cancel.check()
         entry = entry_for(resource, seen, change.target)
@@ -72,7 +72,7 @@ def _request(resource: TritonModel, env: Environment, seen: Observation) -> Prep
         tuple(sorted(seen.drift.damaged)),
         _last_version(resource, published, seen.record),
         seen.source.test_files if seen.source else {},
-        for_trial=not why_no_trials(resource.spec, runtime.fleet),
+        for_trial=not why_no_trials(resource.spec, runtime.fleet, runtime.mirrors),
     )
 
 
@@ -84,7 +84,10 @@ def _prepare(
     with replicas.kept_loaded(resource, env, seen, status):
         prepared = waiting.take(request, env.cancel) or _stage(resource, env, seen, request, status)
     new = replace(
-        prepared.revision, spec_digest=spec_digest(resource.spec), tests_origin=seen.tests_fingerprint
+        prepared.revision,
+        spec_digest=spec_digest(resource.spec),
+        tests_origin=seen.tests_fingerprint,
+        pools=tuple(resource.spec.pools or ()),
     )
     if seen.record:
         return seen.record, replace(prepared, revision=new)

@@ -91,6 +91,8 @@ class Revision:
     """What its trial showed, or why it had none."""
     answered: str | None = None
     """The kind of requests that a model which only Triton can run answered faultlessly in its trial."""
+    pools: tuple[str, ...] = ()
+    """Those that its spec names."""
 
     @property
     def number(self) -> int:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from triton_operator.repository import files, reserve
-from triton_operator.repository.record import Record, decode, encode
+from triton_operator.repository.record import Record, Revision, decode, encode
 from triton_operator.repository.reserve import T
 
 STATE_FOLDER = ".triton-operator"
@@ -46,6 +46,8 @@ class ModelStore:
         self.tests = self.state / "tests" / name
         self.attempts = self.state / "attempts" / f"{name}.json"
         self._record = self.state / "records" / f"{name}.json"
+        # The last record of a model whose resource has let go of it, by which mirrors go on serving it.
+        self.retained_record = self.state / "retained" / f"{name}.json"
         self._on_write = on_write
 
     def exists(self) -> bool:
@@ -66,6 +68,19 @@ class ModelStore:
         self.with_room(lambda: files.write_atomically(self._record, encode(record)))
         self._on_write(self.name, record)
         return record
+
+    def retain(self, record: Record) -> None:
+        self.with_room(lambda: self.retained_record.parent.mkdir(exist_ok=True))
+        text = encode(Record(record.owner, record.current))
+        self.with_room(lambda: files.write_atomically(self.retained_record, text))
+
+    def retained(self) -> Revision | None:
+        """Gives what a directory without an owner held when it was retained."""
+        try:
+            record = decode(self.retained_record.read_bytes(), self.name) if self.live.is_dir() else None
+        except FileNotFoundError:
+            return None
+        return record.current if record else None
 
     def with_room(self, write: Callable[[], T]) -> T:
         """Makes a small write that can be repeated, at the cost of the reserve if the volume is full."""

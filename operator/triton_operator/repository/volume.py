@@ -10,7 +10,7 @@ import stat
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -47,9 +47,12 @@ class Volume:
         self._lock_inode = 0
         self._model_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._members: dict[str, set[str]] = {}
+        self.on_record: Callable[[str, Record | None], None] = lambda name, record: None
+        self.on_takeover: Callable[[], None] = lambda: None
+        """Is called whenever the lock has been taken, since anything on the volume may have changed."""
 
     def store(self, name: str) -> ModelStore:
-        return ModelStore(self.root, self.subpath, name, self._index)
+        return ModelStore(self.root, self.subpath, name, self._written)
 
     def open(self) -> None:
         """Called before every pass, because a volume can be wiped or made writable at any time."""
@@ -70,6 +73,7 @@ class Volume:
         self._lock_inode = os.fstat(self._lock_file.fileno()).st_ino
         try:
             self._recover()
+            self.on_takeover()
         except OSError:
             self.close()
             raise
@@ -110,6 +114,9 @@ class Volume:
     def ensembles_using(self, name: str) -> list[str]:
         return sorted(ensemble for ensemble, members in self._members.copy().items() if name in members)
 
+    def recorded_models(self) -> list[str]:
+        return [path.stem for path in (self.state / "records").glob("[!.]*.json")]
+
     def staged_models(self) -> list[str]:
         return [path.name for path in (self.state / "staging").iterdir()]
 
@@ -140,6 +147,10 @@ class Volume:
             "Mount the volume read-write, and set fsGroup or chown it.",
         )
 
+    def _written(self, name: str, record: Record | None) -> None:
+        self._index(name, record)
+        self.on_record(name, record)
+
     def _index(self, name: str, record: Record | None) -> None:
         if members := {
             member for revision in (record.revisions if record else ()) for member in revision.members
@@ -151,8 +162,7 @@ class Volume:
     def _recover(self) -> None:
         self._members.clear()
         findings = set()
-        for path in (self.state / "records").glob("[!.]*.json"):
-            store = self.store(path.stem)
+        for store in map(self.store, self.recorded_models()):
             try:
                 if record := store.read():
                     self._index(store.name, record)

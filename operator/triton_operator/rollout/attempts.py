@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -39,8 +40,9 @@ class ServerDied(TransientError):
 
 
 class KillsServer(StallingError):
-    def __init__(self, url: str | None, killed: str | None) -> None:
-        super().__init__(
+    @classmethod
+    def at(cls, url: str | None, killed: str | None) -> Self:
+        return cls(
             Reason.LOAD_FAILED,
             f"Triton stopped twice while it was loading or running this change, last at {url}. {killed or _UNKNOWN}.",
         )
@@ -59,16 +61,28 @@ def _adapter() -> TypeAdapter[_Stored]:
     return TypeAdapter(_Stored)
 
 
+def _read(store: ModelStore) -> _Stored | None:
+    with suppress(FileNotFoundError, ValidationError):
+        return _adapter().validate_json(store.attempts.read_bytes())
+    return None
+
+
+def change_of(target: Revision) -> str:
+    return hash_value([target.spec_digest, target.origin])
+
+
+def suspect_of(store: ModelStore) -> str | None:
+    """Gives the change to a model that has a load which no server was seen to survive."""
+    return stored.change if (stored := _read(store)) else None
+
+
 class Attempts:
     """The loads of one change."""
 
     def __init__(self, store: ModelStore, target: Revision) -> None:
         self._store, self._path = store, store.attempts
-        self._stored = _Stored(hash_value([target.spec_digest, target.origin]))
-        with suppress(FileNotFoundError, ValidationError):
-            stored = _adapter().validate_json(self._path.read_bytes())
-            if stored.change == self._stored.change:
-                self._stored = stored
+        stored, change = _read(store), change_of(target)
+        self._stored = stored if stored and stored.change == change else _Stored(change)
 
     @property
     def suspect(self) -> str | None:
@@ -102,7 +116,7 @@ class Attempts:
 
     def started(self, load: str, replica: Replica) -> None:
         if len(self._stored.unfinished) >= _MAX_DEATHS:
-            raise KillsServer(self._stored.replica, replica.killed)
+            raise KillsServer.at(self._stored.replica, replica.killed)
         self._write(replace(self._stored, replica=replica.url, unfinished=[*self._stored.unfinished, load]))
 
     def _survived(self, load: str) -> None:
@@ -112,7 +126,7 @@ class Attempts:
             )
 
     def _death(self, replica: Replica) -> ServerDied | KillsServer:
-        kind = KillsServer if len(self._stored.unfinished) >= _MAX_DEATHS else ServerDied
+        kind = KillsServer.at if len(self._stored.unfinished) >= _MAX_DEATHS else ServerDied
         return kind(self._stored.replica, replica.killed)
 
     def _write(self, stored: _Stored) -> None:

@@ -41,6 +41,8 @@ class Publisher:
     still_claims: StillClaims
     cancel: Cancellation
     log: StepLog
+    tries_twice: bool = True
+    """Whether a version that fails under the old config is tried alone. On a mirror the operator decides that."""
 
     def control_mode(self) -> ControlMode:
         """Says which kind of server to order the steps for."""
@@ -197,7 +199,8 @@ class Publisher:
         stage = failed.stages[failed.stage]
         added_version = any(swap.name.isdigit() and swap.new.inode for swap in stage.swaps)
         under_old_config = any(later.serves and later.swaps for later in failed.stages[failed.stage + 1 :])
-        if not (record.current and added_version and under_old_config and self.store.staged.is_dir()):
+        possible = self.tries_twice and self.store.staged.is_dir()
+        if not (record.current and added_version and under_old_config and possible):
             return None
         change = plan_second_try(record.current, failed.target, self.control_mode())
         try:

@@ -5,6 +5,7 @@ poll, and a pod can start at any time. Waiting for a pause is a race, so an inte
 is about to go.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,6 +16,7 @@ from triton_operator.repository.journal import WHOLE
 from triton_operator.repository.record import CONFIG
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.survey import outline
+from triton_operator.rollout.leftovers import unload_eventually
 from triton_operator.rollout.order import serving_only
 from triton_operator.serving import starting
 from triton_operator.serving.errors import Refused, Unreachable
@@ -36,6 +38,31 @@ def safe_removal(
             _clear_the_way(store, fleet, name, endangered, keep_config, patient)
     yield
     interim_config.remove(store)
+
+
+def remove_model(store: ModelStore, fleet: Fleet | None, ours: set[str]) -> None:
+    """Unloads a model and takes its directory away. Entries that are not `ours` are set aside, not deleted."""
+    if fleet:
+        fleet.await_idle(store.name)
+        fleet.unload(store.name)
+    if store.live.is_dir():
+        foreign = any(entry.name not in ours for entry in store.live.iterdir())
+        destination = store.new_adopted_folder() if foreign else store.new_trash()
+        # An adopted config may be the only copy, so no interim one takes its place.
+        with safe_removal(store, fleet, WHOLE, keep_config=CONFIG not in ours):
+            store.take_down(destination, placeholder=bool(fleet and fleet.polls()))
+        if fleet:
+            fleet.evict(store.name)  # from a pod that finished starting meanwhile
+            fleet.await_unloaded(store.name, fleet.replicas)
+        if not foreign:
+            shutil.rmtree(destination, ignore_errors=True)
+        for name in ours if foreign else ():
+            if (destination / name).is_dir():
+                store.discard(destination / name)
+            else:
+                (destination / name).unlink(missing_ok=True)
+    store.retained_record.unlink(missing_ok=True)
+    unload_eventually(store, fleet, store.name)
 
 
 def await_replaceable(store: ModelStore, fleet: Fleet | None, names: list[str]) -> None:

@@ -56,6 +56,11 @@ class Proof:
     unfit: dict[int, StallingError]
     """The older versions that do not load under the new config."""
 
+    def together_with(self, other: "Proof") -> "Proof":
+        """Keeps what holds on both of two kinds of server."""
+        answered = self.answered if self.answered == other.answered else None
+        return Proof(self.note, self.takes_zeros and other.takes_zeros, answered, other.unfit | self.unfit)
+
 
 class Trial:
     def __init__(

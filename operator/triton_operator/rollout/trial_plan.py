@@ -5,26 +5,34 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from triton_operator.api.spec import Check, Spec
 from triton_operator.formats.references import MAX_TEXT_BYTES, SETTINGS
 from triton_operator.modelconfig import ModelConfig, backend_of, lenient_parse, served_versions
 from triton_operator.repository.record import Revision, content_digest
 from triton_operator.rollout.compatibility import without_policy
-from triton_operator.serving.fleet import Fleet
 
 _WORD = re.compile(r"""[^\s"'=,()]+""")
 
 
-def why_no_trials(spec: Spec, fleet: Fleet | None) -> str | None:
+class Servers(Protocol):
+    """The replicas that share the volume, or the mirrors."""
+
+    def polls(self) -> bool | None: ...
+    def answers(self) -> bool: ...
+
+
+def why_no_trials(spec: Spec, *groups: Servers | None) -> str | None:
     """Gives what rules a trial out, whatever the model's files are."""
-    if fleet is None:
+    servers = [each for each in groups if each]
+    if not servers:
         return "no Triton is configured"
     if Check.TRIAL in spec.skip_checks:
         return "spec.skipChecks has Trial"
-    if fleet.polls():
+    if any(each.polls() for each in servers):
         return "a replica does not run with --model-control-mode=explicit"
-    if spec.rollback_to and not fleet.answers():
+    if spec.rollback_to and not any(each.answers() for each in servers):
         return "Triton was unreachable during a rollback, whose cause may be what keeps it down"
     return None
 

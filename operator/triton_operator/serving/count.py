@@ -1,12 +1,30 @@
 """How many replicas serve a model, and what that means for clients."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from triton_operator.errors import ModelError, StallingError
 from triton_operator.serving.errors import Down, Unreachable, pending
+from triton_operator.serving.pod import Pod
 from triton_operator.serving.replica import Replica
 
 NO_REPLICAS = "No Triton replica is running"
+
+
+class Counted(Protocol):
+    """A replica that shares the volume, or a mirror."""
+
+    @property
+    def takes_traffic(self) -> bool: ...
+    @property
+    def pod(self) -> Pod | None: ...
+    @property
+    def killed(self) -> str | None: ...
+
+
+Survey = Mapping[Counted, ModelError | None]
+"""Replicas, each with why it does not serve a model."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +56,11 @@ def explained(replica: Replica, error: Unreachable) -> str:
     return str(error)
 
 
-def sum_up(replicas: list[Replica], problems: dict[Replica, ModelError], reloaded: list[str]) -> ReplicaCount:
+def sum_up(survey: Survey, reloaded: Sequence[str] = ()) -> ReplicaCount:
     """Sums up a round of checks. What is wrong with a pod that takes no traffic is no problem while others do."""
+    replicas = list(survey)
+    failing = ((replica, error) for replica, error in survey.items() if error)
+    problems = dict(sorted(failing, key=lambda each: not isinstance(each[1], StallingError)))
     waiting = [replica for replica in replicas if not replica.takes_traffic]
     aside = [error for replica, error in problems.items() if replica in waiting]
     felt = [error for replica, error in problems.items() if replica not in waiting]

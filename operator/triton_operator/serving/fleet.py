@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import ModelError, StallingError
 from triton_operator.serving import loading
-from triton_operator.serving.count import NO_REPLICAS, ReplicaCount, explained, sum_up
+from triton_operator.serving.count import NO_REPLICAS, Counted, ReplicaCount, Survey, explained, sum_up
 from triton_operator.serving.errors import Busy, Refused, Unreachable, pending
 from triton_operator.serving.inference import run_tests
 from triton_operator.serving.load_queue import Attempt, Load
@@ -103,10 +103,12 @@ class Fleet:
                 if isinstance(error, Busy) or replica is replicas[0]:
                     raise pending(error) from None
 
-    def converge(self, wanted: Expectation, cancel: Cancellation, *, load: bool) -> ReplicaCount:
+    def converge(
+        self, wanted: Expectation, cancel: Cancellation, *, load: bool, others: Survey | None = None
+    ) -> ReplicaCount:
         """Counts the replicas that serve a verified revision, after loading it where `load` allows."""
         replicas = self.replicas
-        problems: dict[Replica, ModelError] = {}
+        problems: dict[Counted, ModelError | None] = dict.fromkeys(replicas)
         reloaded = []
         for replica in replicas:
             try:
@@ -119,9 +121,9 @@ class Fleet:
             except Unreachable as error:
                 problems[replica] = pending(explained(replica, error))
             except StallingError as error:
-                problems = {replica: error} | problems
+                problems[replica] = error
                 replica.failing.add(wanted.model)
-        return sum_up(replicas, problems, reloaded)
+        return sum_up({**problems, **(others or {})}, reloaded)
 
     def _load_and_test(
         self, replica: Replica, wanted: Expectation, cancel: Cancellation, attempt: Attempt | None = None

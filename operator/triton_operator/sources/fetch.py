@@ -25,7 +25,7 @@ from triton_operator.sources.remote import changing, downloaded_bytes
 from triton_operator.sources.store import RemoteFile, Store, store_of
 from triton_operator.sources.workdir import make_folders, prune
 
-__all__ = ["downloaded_bytes", "fetch", "fetch_some"]
+__all__ = ["downloaded_bytes", "fetch", "fetch_from", "fetch_some"]
 
 _OBJECTS, _UNPACKED, _JOURNAL, _RECEIPT = "objects", "unpacked", "journal", "receipt"
 # Small files wait on latency. Large ones fill the link with fewer lanes.
@@ -44,8 +44,22 @@ def fetch(
     cancel: Cancellation,
 ) -> SourceTree:
     """Owns `workdir`. The tree is not necessarily flushed."""
-    cancel.check()
     store = store_of(source)(source, access, listing.revision, patient=True)
+    return fetch_from(store, listing, workdir, local, limits, progress, cancel)
+
+
+def fetch_from(
+    store: Store,
+    listing: Listing,
+    workdir: Path,
+    local: Sequence[LocalFile],
+    limits: Limits,
+    progress: Callable[[int, int], None],
+    cancel: Cancellation,
+) -> SourceTree:
+    """Fetches from a store that is already at hand."""
+    cancel.check()
+    source = store.source
     if tree := load_receipt(workdir / _RECEIPT, listing.fingerprint, cancel):
         _confirm(store, listing, limits, cancel)
         progress(listing.size, listing.size)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+_PLAIN_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Health:
@@ -29,14 +29,14 @@ class Health:
         return None
 
 
-def serve(health: Health, registry: CollectorRegistry, host: str, port: int) -> ThreadingHTTPServer:
+def serve(health: Health, metrics: Callable[[], bytes], host: str, port: int) -> ThreadingHTTPServer:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
-                self._answer(200, generate_latest(registry))
+                self._answer(200, metrics())
             elif path in ("/healthz", "/readyz"):
                 problem = health.not_alive() or (health.not_ready if path == "/readyz" else None)
                 self._answer(503 if problem else 200, f"{problem or 'ok'}\n".encode())
@@ -45,7 +45,7 @@ def serve(health: Health, registry: CollectorRegistry, host: str, port: int) -> 
 
         def _answer(self, status: int, body: bytes) -> None:
             self.send_response(status)
-            self.send_header("Content-Type", CONTENT_TYPE_PLAIN_0_0_4)
+            self.send_header("Content-Type", _PLAIN_TEXT)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)

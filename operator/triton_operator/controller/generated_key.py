@@ -1,4 +1,4 @@
-"""Generates the key to Triton's repository API, in a Secret that the chart leaves empty.
+"""Generates a key, in a Secret that the chart leaves empty: that to Triton's repository API, or the feed's token.
 
 A key that the chart made up would change whenever ArgoCD renders it. The volume keeps a copy, because a tool that
 replaces the Secret empties it, while the pods that are running still ask for the old key.
@@ -6,33 +6,35 @@ replaces the Secret empties it, while the pods that are running still ask for th
 
 import base64
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from triton_operator.controller.kube import ApiError, Kube
-from triton_operator.repository.volume import Volume
-from triton_operator.serving.fleet import Fleet
 
-HEADER = "triton-operator-key"
+REPOSITORY_HEADER = "triton-operator-key"
 _FIELD = "key"
 
 
-class RepositoryKey:
-    def __init__(self, kube: Kube, secret: str, volume: Volume, fleet: Fleet) -> None:
+class GeneratedKey:
+    def __init__(
+        self, kube: Kube, secret: str, copy: Path, use: Callable[[str], None] = lambda key: None
+    ) -> None:
         """`secret` is NAMESPACE/NAME."""
-        self._kube, self._secret, self._headers = kube, secret, fleet.headers
-        self._copy = volume.state / "repository-key"
+        self._kube, self._secret, self._copy, self._use = kube, secret, copy, use
+        self.value: str | None = None
 
     def ensure(self) -> None:
-        """Fills the Secret if it is empty. The first call also gives the fleet the key, which it then keeps."""
+        """Fills the Secret if it is empty. The first call settles the key, which this process then keeps."""
         path = "/api/v1/namespaces/{}/secrets/{}".format(*self._secret.split("/"))
         body = self._kube.find(path)
         if body is None:
             raise ApiError(
-                None, f"The Secret {self._secret}, for the key to Triton's repository API, is missing."
+                None, f"The Secret {self._secret}, for the generated {self._copy.name}, is missing."
             )
         stored = base64.b64decode(body.get("data", {}).get(_FIELD) or "").decode(errors="replace").strip()
         copy = self._read_copy()
-        key = self._headers.get(HEADER) or stored or copy or secrets.token_hex(24)
+        key = self.value or stored or copy or secrets.token_hex(24)
         if not stored:
             patch = [
                 {
@@ -43,7 +45,8 @@ class RepositoryKey:
                 {"op": "add", "path": "/data", "value": {_FIELD: base64.b64encode(key.encode()).decode()}},
             ]
             self._kube.call("PATCH", path, patch)
-        self._headers[HEADER] = key
+        self.value = key
+        self._use(key)
         if copy != key:
             with suppress(OSError):  # Each pass tells its resource what is wrong with the volume.
                 self._copy.touch(0o600)

@@ -1,0 +1,128 @@
+{{/* Not empty if each Triton pod has a volume of its own. */}}
+{{- define "operator.local" -}}
+{{- if eq (dig "storage" "Shared" .Values.triton) "Local" -}}
+{{- if not .Values.triton.enabled -}}
+{{ fail "triton.storage is Local, which is for the chart's own Triton; set triton.enabled" }}
+{{- end -}}
+yes
+{{- else if .Values.triton.pools -}}
+{{ fail "triton.pools is set, and pods that share a volume load every model on it; set triton.storage=Local" }}
+{{- end -}}
+{{- end }}
+
+{{/*
+Each pool's values, by its name, as YAML. Empty without the chart's Triton.
+A pool's value replaces that of `triton` whole, or a pool of CPU nodes would inherit a GPU.
+*/}}
+{{- define "operator.pools" -}}
+{{- if .Values.triton.enabled -}}
+{{- $default := omit .Values.triton "pools" -}}
+{{- $pools := dict "default" (merge (dict "component" "triton") $default) -}}
+{{- range $name, $own := .Values.triton.pools -}}
+  {{- if eq $name "default" -}}
+    {{- fail "triton.pools has a pool named default, whose values are those of `triton` itself; move them there" -}}
+  {{- else if gt (len (print (include "operator.name" $) "-triton-" $name)) 63 -}}
+    {{- fail (printf "the Service of the pool %s would have a name of over 63 characters; shorten it, or set fullnameOverride" $name) -}}
+  {{- end -}}
+  {{- $pool := set (deepCopy $default) "component" (print "triton-" $name) -}}
+  {{- range $key, $value := $own }}{{ $_ := set $pool $key $value }}{{ end -}}
+  {{- $_ := set $pools $name $pool -}}
+{{- end -}}
+{{ toYaml $pools }}
+{{- end -}}
+{{- end }}
+
+{{/* The feed's token, as YAML: secret, field and generated. Empty if there is no feed. */}}
+{{- define "operator.token" -}}
+{{- if include "operator.local" . -}}
+{{- $mirror := .Values.triton.mirror | default dict -}}
+{{- if $mirror.existingSecret -}}
+{{ toYaml (dict "secret" $mirror.existingSecret "field" ($mirror.secretKey | default "key")) }}
+{{- else if .Values.rbac.create -}}
+{{ toYaml (dict "secret" (print (include "operator.name" .) "-feed-token") "field" "key" "generated" true) }}
+{{- else -}}
+{{ fail "without rbac.create the operator cannot generate the feed's token; name a Secret in triton.mirror.existingSecret" }}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* Takes what operator.token gives. Naming the key holds a pod back until the operator has filled it in. */}}
+{{- define "operator.tokenVolume" -}}
+- name: token
+  secret:
+    secretName: {{ quote .secret }}
+    items:
+      - {key: {{ quote .field }}, path: token}
+{{- end }}
+
+{{/* The sidecar. Takes (list $ name values) of a pool. */}}
+{{- define "operator.mirror" -}}
+{{- $ := first . -}}
+{{- $pool := last . -}}
+{{- $key := include "operator.key" $ | fromYaml -}}
+- name: mirror
+  image: {{ include "operator.image" $ | quote }}
+  imagePullPolicy: {{ $.Values.image.pullPolicy }}
+  command: [triton-operator]
+  args:
+    - mirror
+    - --operator=http://{{ include "operator.name" $ }}-feed.{{ $.Release.Namespace }}.svc:8090
+    - --token-file=/etc/triton-operator/feed/token
+    - --volume=/models
+    - {{ print "--repository-subpath=" $.Values.volume.repositorySubpath | quote }}
+    - "--triton-url=http://{{ $pool.ipv6 | default false | ternary "[::1]" "127.0.0.1" }}:8000?grpc=8001"
+    - --name=$(POD_NAME)
+    - --pool={{ index . 1 }}
+    - --load-timeout={{ $.Values.triton.loadTimeout }}
+    - --health-port=8091
+    - --log-format={{ $.Values.log.format }}
+    - --log-level={{ $.Values.log.level }}
+  env:
+    - name: POD_NAME
+      valueFrom:
+        fieldRef: {fieldPath: metadata.name}
+    - name: TRITON_OPERATOR_HEALTH_HOST
+      valueFrom:
+        fieldRef: {fieldPath: status.podIP}
+    {{- with $key }}
+    {{- include "operator.keyVariable" . | nindent 4 }}
+    - {name: TRITON_OPERATOR_TRITON_HEADER, value: "{{ .header }}=$(REPOSITORY_KEY)"}
+    {{- end }}
+  ports:
+    - {name: mirror, containerPort: 8091}
+  livenessProbe:
+    httpGet: {path: /healthz, port: mirror}
+    periodSeconds: 20
+    timeoutSeconds: 10
+    failureThreshold: 6
+  readinessProbe:
+    httpGet: {path: /{{ dig "waitForModels" true $pool | ternary "readyz" "healthz" }}, port: mirror}
+    periodSeconds: 2
+    timeoutSeconds: 5
+  terminationMessagePolicy: FallbackToLogsOnError
+  resources: {{- dig "mirror" "resources" dict $.Values.triton | toYaml | nindent 4 }}
+  securityContext: {{- toYaml $.Values.securityContext | nindent 4 }}
+  volumeMounts:
+    - {name: models, mountPath: /models}
+    - {name: token, mountPath: /etc/triton-operator/feed, readOnly: true}
+{{- end }}
+
+{{/* Takes a pool's values. */}}
+{{- define "operator.localVolume" -}}
+{{- $volume := .localVolume | default dict -}}
+- name: models
+  {{- if $volume.claim }}
+  ephemeral:
+    volumeClaimTemplate:
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- if kindIs "string" $volume.storageClass }}
+        storageClassName: {{ quote $volume.storageClass }}
+        {{- end }}
+        resources:
+          requests:
+            storage: {{ $volume.size | default "20Gi" | quote }}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+{{- end }}

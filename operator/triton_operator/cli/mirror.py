@@ -1,0 +1,62 @@
+"""`mirror`: the sidecar of a Triton that has a volume of its own."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from triton_operator.cli import logs, options
+
+
+def mirror(
+    operator: Annotated[str, typer.Option(metavar="URL", help="The operator's --mirror-port.")],
+    token_file: Annotated[Path, typer.Option(help="The token that the operator asks for.")],
+    volume: Annotated[Path, typer.Option(file_okay=False, help="Its folder `repository` is Triton's.")],
+    triton_url: Annotated[
+        str, typer.Option(help="The HTTP address of that Triton. End it in ?grpc=PORT to load over gRPC.")
+    ],
+    name: Annotated[str, typer.Option(help="What statuses call this replica. No other mirror may have it.")],
+    pool: Annotated[str, typer.Option(help="The pool whose models it serves.")] = "default",
+    repository_subpath: options.Subpath = "repository",
+    triton_header: options.TritonHeader = None,
+    load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
+    health_port: options.HealthPort = None,
+    health_host: options.HealthHost = "127.0.0.1",
+    log_format: logs.LogFormat = logs.LogFormat.TEXT,
+    log_level: logs.LogLevel = logs.LogLevel.INFO,
+) -> None:
+    """Keep one Triton's own volume equal to what the operator wants there, and load its models."""
+    from triton_operator import health
+    from triton_operator.cli.wiring import cancel_on_sigterm
+    from triton_operator.errors import ModelError
+    from triton_operator.mirror.sidecar.client import Feed
+    from triton_operator.mirror.sidecar.passes import is_an_operators
+    from triton_operator.mirror.sidecar.service import Sidecar
+    from triton_operator.mirror.token import read_token
+    from triton_operator.repository.volume import Volume, VolumeBusy
+    from triton_operator.serving.fleet import Fleet
+
+    logs.configure(log_format, log_level)
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,252}", name, re.ASCII):
+        options.fail(f"--name {name!r} must be letters, digits and ._-, as a pod's name is.")
+    try:
+        read_token(token_file)
+        feed, own = Feed(operator, token_file, name), Volume(volume, repository_subpath)
+        fleet = Fleet([triton_url], load_timeout, options.headers(triton_header))
+        own.open()
+    except ModelError as error:
+        options.fail(f"--operator is wrong. {error}")
+    except (ValueError, VolumeBusy) as error:
+        options.fail(error)
+    except OSError as error:
+        options.fail(own.explain(error))
+    if is_an_operators(own):
+        options.fail(
+            f"{volume} is an operator's volume, whose models a mirror would remove. Give it one of its own."
+        )
+    sidecar = Sidecar(feed, own, fleet, options.pool_name(pool))
+    if health_port:
+        with options.opening("health-port", health_host, health_port):
+            health.serve(sidecar.health, sidecar.metrics, health_host, health_port)
+    sidecar.run(cancel_on_sigterm())

@@ -1,0 +1,1 @@
+"""The side of a Triton pod: `triton-operator mirror`."""

@@ -1,0 +1,90 @@
+"""The operator and mirrors as processes."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dev.process import HOST, free_port, wait_until
+from dev.running import COMMAND, Mirror
+from dev.samples import ask, python_scaler
+
+pytestmark = pytest.mark.slow
+
+
+def test_mirrors_are_replicas_through_kills_and_a_restart_of_the_operator(site, start_triton, request):
+    port, token, typed, wrong = free_port(), *(site.folder / name for name in ("token", "typed", "wrong"))
+    token.write_text("s3cret")
+    typed.write_bytes(b"\xef\xbb\xbfs3cret \r\n")
+    wrong.write_text("guess")
+    flags = (f"--mirror-port={port}", f"--mirror-token-file={token}", "--pool=default=http://triton:8000")
+    site.start(*flags)
+
+    def start(name, token_file):
+        triton = start_triton(site.folder / name / "repository")
+        mirror = Mirror(f"http://{HOST}:{port}", token_file, site.folder / name, triton.address)
+        request.addfinalizer(mirror.process.kill)
+        return triton, mirror.start("healthz")
+
+    def served_by(count, version):
+        def holds(status):
+            return (status.servers.loaded, status.servers.total, status.version) == (count, count, version)
+
+        return site.until("m", lambda status: status.holds("Ready") and holds(status))
+
+    (first, one), (second, other) = start("a", typed), start("b", wrong)
+    site.apply("m", site.upload("v1", python_scaler(2)))
+    assert served_by(1, 1).url == "http://triton:8000/v2/models/m/infer"
+    assert "The token is wrong" in other.get("readyz").data.decode()
+    wrong.write_text("s3cret")
+    since = served_by(2, 1).condition("Ready").last_transition_time
+    wait_until(lambda: other.get("readyz").status == 200)
+
+    site.operator.process.stop()
+    one.process.kill()
+    one.start()
+    site.start(*flags)
+    site.wait_for_passes(0 if site.operator.metric("triton_operator_models") else 1)
+    assert served_by(2, 1).condition("Ready").last_transition_time == since
+    assert one.metric("triton_operator_mirror_downloaded_bytes_total") == 0
+
+    one.process.kill()
+    site.apply("m", site.upload("v2", python_scaler(3)))
+    served_by(1, 2)
+    assert (ask(first, "m"), ask(second, "m")) == (2, 3)
+    assert "torch" not in Path(f"/proc/{other.process.pid}/maps").read_text()
+    site.delete("m")
+    one.start()
+    wait_until(lambda: not list(first.repository.iterdir()))
+    assert "Traceback" not in one.process.output() + other.process.output()
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--token-file=/dev/null", "must hold one word"),
+        ("--token-file=absent", "cannot be read: No such file"),
+        ("--operator=http://user:word@127.0.0.1", "--operator is wrong"),
+        ("--name=a b", "--name 'a b' must be"),
+        ("--pool=GPU", "lower-case"),
+        ("--volume=operators", "is an operator's volume"),
+    ],
+)
+def test_a_mirror_names_a_wrong_flag(tmp_path, flag, cause):
+    (tmp_path / "token").write_text("s3cret")
+    records = tmp_path / "operators/.triton-operator/records"
+    records.mkdir(parents=True)
+    (records / "m.json").write_text('{"owner": "default/m", "format_version": 2}')
+    nobody = f"http://{HOST}:{free_port()}"
+    flags = [
+        f"--operator={nobody}",
+        "--token-file=token",
+        "--volume=own",
+        f"--triton-url={nobody}",
+        "--name=a",
+        flag,
+    ]
+    result = subprocess.run(
+        [COMMAND, "mirror", *flags], cwd=tmp_path, capture_output=True, text=True, timeout=60
+    )
+    assert (result.returncode, cause in result.stderr) == (1, True), result.stderr

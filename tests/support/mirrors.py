@@ -1,0 +1,146 @@
+"""The pipeline with a feed, and mirrors in the test's own process. Each has a real Triton."""
+
+import threading
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+
+import pytest
+
+from dev.process import HOST, free_port, wait_until
+from dev.triton import Triton
+from tests.support.pipeline import Pipeline
+from triton_operator.cancellation import Cancellation, Cancelled
+from triton_operator.mirror.feed.mirrors import Mirrors
+from triton_operator.mirror.feed.server import FeedServer
+from triton_operator.mirror.sidecar import service
+from triton_operator.mirror.sidecar.client import Feed
+from triton_operator.repository.volume import Volume
+from triton_operator.serving.fleet import Fleet
+
+TOKEN = "s3cret"
+
+
+class Pod:
+    def __init__(self, name, pool, feed_url, token_file, folder):
+        self.name, self.pool, self.feed_url, self.token_file = name, pool, feed_url, token_file
+        self.root, self.repository = folder / name, folder / name / "repository"
+        self.triton = Triton(self.repository, folder / f"{name}-triton")
+        self._stop = None
+
+    def start_mirror(self):
+        self.volume, self._stop = Volume(self.root), Cancellation()
+        feed = Feed(self.feed_url, self.token_file, self.name)
+        self.sidecar = service.Sidecar(feed, self.volume, Fleet([self.triton.address], 60), self.pool)
+        self._thread = threading.Thread(target=self.sidecar.run, args=(self._stop,), daemon=True)
+        self._thread.start()
+        return self
+
+    def stop_mirror(self):
+        if self._stop:
+            self._stop.cancel()
+            self._thread.join()
+            self.volume.close()
+            self._stop = None
+
+    @property
+    def why_not_ready(self):
+        return self.sidecar.health.not_ready
+
+    def await_ready(self):
+        wait_until(lambda: not self.why_not_ready, what=f"{self.name} to be ready")
+        return self
+
+    def serves(self):
+        return {row["name"] for row in self.triton.index() if row.get("state") == "READY"}
+
+
+class FeedPipeline(Pipeline):
+    def __init__(self, root, *others):
+        self.port, self.server, self.every_model_pools = free_port(), None, ()
+        self.feed_url, self.token_file = f"http://{HOST}:{self.port}", root.with_name("token")
+        self.token_file.write_text(TOKEN)
+        self._pods, self._over = ExitStack(), Cancellation()
+        super().__init__(root, *others)
+
+    def restart(self):
+        super().restart()
+        self.mirrors = Mirrors(self.runtime.volume, {"gpu": "http://gpu:8000"}, self.every_model_pools)
+        self.runtime = replace(self.runtime, mirrors=self.mirrors)
+        self.runtime.volume.open()
+        self.token = TOKEN
+        if self.server:
+            self.server.mirrors = self.mirrors
+            self.server.tags.clear()
+        else:
+            self.server = FeedServer(self.mirrors, lambda: self.token, HOST, self.port)
+            self._ticks = threading.Thread(target=self._tick, daemon=True)
+            self._ticks.start()
+
+    def go_down(self):
+        """Makes the feed answer no call, until `restart`."""
+        self.token = None
+        self.mirrors.roster.touch()
+
+    def stop_ticking(self):
+        self._over.cancel()
+        self._ticks.join()
+
+    def _tick(self):
+        with suppress(Cancelled):
+            while True:
+                self._note_cluster()
+                self.mirrors.roster.changed_models()
+                self._over.sleep(0.05)
+
+    def _note_cluster(self):
+        self.mirrors.note_cluster(
+            {each.model_name for each in list(self.resources.values())} - self._deleting
+        )
+
+    _deleting = frozenset()
+
+    def delete(self, name):
+        self._deleting = {name}
+        super().delete(name)
+        self._deleting = frozenset()
+
+    def new_pod(self, name, pool="default", feed_url=None):
+        pod = Pod(name, pool, feed_url or self.feed_url, self.token_file, self.root.parent)
+        self._pods.enter_context(pod.triton)
+        self._pods.callback(pod.stop_mirror)
+        return pod
+
+    def pod(self, name, pool="default", feed_url=None):
+        """Starts a pod, and waits until the operator knows that it takes traffic."""
+        pod = self.new_pod(name, pool, feed_url).start_mirror().await_ready()
+        wait_until(
+            lambda: any(each.name == name and each.takes_traffic for each in self.mirrors.roster.mirrors())
+        )
+        return pod
+
+    def until(self, name, holds):
+        def reached():
+            self.last = self.again(name)
+            return holds(self.last) and self.last
+
+        try:
+            return wait_until(reached)
+        except TimeoutError as error:
+            error.add_note(str(self.last))
+            raise
+
+    def shut_down(self):
+        self._pods.close()
+        self.stop_ticking()
+        self.server.shutdown()
+        self.server.server_close()
+
+
+@pytest.fixture
+def fed(needs_triton, minio, bucket, sandbox, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(service, "CHECK_SECONDS", 0.5)
+    credentials = minio.environment() | {"AWS_ENDPOINT_URL": minio.endpoint}
+    with closing(FeedPipeline(tmp_path / "volume", bucket, credentials, sandbox)) as running:
+        yield running
+        running.shut_down()
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
