@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-BENCHMARKS = ("transfer", "inspection", "conversion", "scale", "rollout")
+BENCHMARKS = ("transfer", "inspection", "conversion", "scale", "mirrors", "rollout")
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,7 +15,7 @@ from dev.cluster import Cluster
 from dev.minio import Minio
 from dev.process import wait_until
 from dev.proxy import Proxy
-from dev.running import Operator
+from dev.running import Mirror, Operator
 from dev.samples import model_manifest, python_scaler, secret_manifest, torchscript_scaler, upload
 from triton_operator.api.resource import GROUP, PLURAL, VERSION
 from triton_operator.api.status import Status
@@ -25,7 +25,7 @@ IDLE_SECONDS = int(
 )  # so that every model has had a pass at the default interval
 
 
-class _Bench:
+class Bench:
     def __init__(self, stack: ExitStack) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.cluster = stack.enter_context(Cluster(self.folder / "cluster"))
@@ -43,8 +43,8 @@ class _Bench:
             GROUP, VERSION, namespace, PLURAL, model_manifest(name, uri, namespace)
         )
 
-    def operator(self, namespace: str) -> Operator:
-        flags = [f"--namespace={namespace}"]
+    def operator(self, namespace: str, more_flags: Sequence[str] = ()) -> Operator:
+        flags = [f"--namespace={namespace}", *more_flags]
         return Operator(
             self.cluster.operator_kubeconfig, self.folder / namespace, self.folder / "operator.log", flags
         )
@@ -57,12 +57,12 @@ class _Bench:
         return sum(entry["verb"] not in ("get", "list", "watch") for entry in mine)
 
 
-def _megabytes(operator: Operator, field: str) -> float:
-    status = Path(f"/proc/{operator.process.pid}/status").read_text()
+def megabytes(running: Operator | Mirror, field: str) -> float:
+    status = Path(f"/proc/{running.process.pid}/status").read_text()
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
-def _until_ready(operator: Operator, count: int) -> None:
+def until_ready(operator: Operator, count: int) -> None:
     wait_until(
         lambda: operator.metric("triton_operator_models", state="ready") == count, 900, f"{count} models"
     )
@@ -73,7 +73,7 @@ def _changes(folder: Path) -> dict[Path, int]:
 
 
 @contextmanager
-def _cold_start(bench: _Bench, kind: str, count: int, source: Callable[[int], str]) -> Iterator[Operator]:
+def _cold_start(bench: Bench, kind: str, count: int, source: Callable[[int], str]) -> Iterator[Operator]:
     namespace = f"{kind.lower()}-{count}"
     bench.namespace(namespace)
     uris = [source(index) for index in range(count)]
@@ -81,8 +81,8 @@ def _cold_start(bench: _Bench, kind: str, count: int, source: Callable[[int], st
         list(pool.map(lambda index: bench.create(namespace, f"m{index}", uris[index]), range(count)))
     started = time.monotonic()
     with bench.operator(namespace) as operator:
-        _until_ready(operator, count)
-        seconds, peak = time.monotonic() - started, _megabytes(operator, "VmHWM")
+        until_ready(operator, count)
+        seconds, peak = time.monotonic() - started, megabytes(operator, "VmHWM")
         print(
             f"| {count:,} {kind} models to Ready | "
             f"{seconds:.1f} s, {seconds / count * 1000:.0f} ms each, {peak:.0f} MB |"
@@ -90,7 +90,7 @@ def _cold_start(bench: _Bench, kind: str, count: int, source: Callable[[int], st
         yield operator
 
 
-def _many(bench: _Bench) -> None:
+def _many(bench: Bench) -> None:
     def python(index: int) -> str:
         return upload(bench.bucket, f"python-{index}", python_scaler(index))
 
@@ -115,7 +115,7 @@ def _many(bench: _Bench) -> None:
         )
         writes, memory, before = (
             bench.writes(),
-            _megabytes(operator, "VmRSS"),
+            megabytes(operator, "VmRSS"),
             [operator.metric(name) for name in names],
         )
         time.sleep(IDLE_SECONDS)
@@ -125,11 +125,11 @@ def _many(bench: _Bench) -> None:
         print(
             f"| Idle at 1,000 for {IDLE_SECONDS} s | {passes:.0f} passes, {bench.writes() - writes} API writes, "
             f"{downloaded:.0f} bytes downloaded, {cpu / IDLE_SECONDS:.1%} of a core, "
-            f"{memory:.0f} MB to {_megabytes(operator, 'VmRSS'):.0f} MB |"
+            f"{memory:.0f} MB to {megabytes(operator, 'VmRSS'):.0f} MB |"
         )
     writes, files, started = bench.writes(), _changes(repository), time.monotonic()
     with bench.operator("python-1000") as operator:
-        _until_ready(operator, 1000)
+        until_ready(operator, 1000)
         seconds, touched = time.monotonic() - started, len(dict(files.items() ^ _changes(repository).items()))
         print(
             f"| Restart at 1,000 | {seconds:.1f} s, {operator.metric(names[1]):.0f} bytes downloaded, "
@@ -147,7 +147,7 @@ def _timed(action: Callable[[], object], done: Callable[[], object]) -> float:
     return time.monotonic() - started
 
 
-def _among_large_downloads(bench: _Bench, proxy: Proxy) -> None:
+def _among_large_downloads(bench: Bench, proxy: Proxy) -> None:
     space = "busy"
     bench.namespace(space, AWS_ENDPOINT_URL=proxy.endpoint)
     large = upload(bench.bucket, "large", python_scaler(1) | {"weights": os.urandom(1 << 30)})
@@ -205,7 +205,7 @@ def _among_large_downloads(bench: _Bench, proxy: Proxy) -> None:
 
 def run() -> None:
     with ExitStack() as stack:
-        bench = _Bench(stack)
+        bench = Bench(stack)
         print("| Work | Result |\n|---|---|")
         # The cap keeps the large downloads going for as long as the measurements take.
         with Proxy(bench.minio.endpoint, bytes_per_second=4e6) as proxy:

@@ -13,20 +13,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dev import tools
-from dev.cluster_test import images, isolation, nodes
-from dev.cluster_test.scenarios import SCENARIOS, NotRun
+from dev.cluster_test import images, isolation, local_scenarios, nodes, scenarios
+from dev.cluster_test.scenarios import NotRun
 from dev.cluster_test.site import Site
 from dev.kubectl import Kubectl
 
 _PACKAGES = {"buildah": "buildah", "debootstrap": "debootstrap", "ip": "iproute2", "unshare": "util-linux"}
 _VERDICT = "verdict"
+_STORAGE = {"Shared": scenarios.SCENARIOS, "Local": local_scenarios.SCENARIOS}
 
 
-def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, *, keep: bool) -> str:
+def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, args: argparse.Namespace) -> str:
     """Stops at the first failure, since each scenario builds on the last. Gives the verdict."""
     requests, not_run = Counter[str](), 0
+    chosen = [
+        each for storage, group in _STORAGE.items() if args.storage in (None, storage) for each in group
+    ]
     with Site(cluster, folder, shared_class) as site:
-        for scenario in SCENARIOS:
+        for scenario in chosen:
             name, started, site.requests = scenario.__name__.replace("_", " "), time.monotonic(), Counter()
             try:
                 scenario(site)
@@ -36,7 +40,7 @@ def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, *, k
                 continue
             except Exception:
                 print(site.describe(), traceback.format_exc(), sep="\n", flush=True)
-                if keep:
+                if args.keep:
                     input(f"Kept until Enter. The kubeconfig is {cluster.kubeconfig}.")
                 return f"FAILED: {name}"
             requests += site.requests
@@ -44,7 +48,7 @@ def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, *, k
             print(f"ok       {name} ({time.monotonic() - started:.0f} s{tally})", flush=True)
     skipped = f", {not_run} not run" if not_run else ""
     return (
-        f"PASSED: {len(SCENARIOS) - not_run} scenarios{skipped}, {requests['answered']} requests answered, "
+        f"PASSED: {len(chosen) - not_run} scenarios{skipped}, {requests['answered']} requests answered, "
         f"{requests['failed']} failed while no replica was up"
     )
 
@@ -59,13 +63,13 @@ def on_own_nodes(folder: Path) -> str:
     return (folder / _VERDICT).read_text()
 
 
-def in_existing_cluster(folder: Path, context: str, shared_class: str | None, *, keep: bool) -> str:
-    if not context:
+def in_existing_cluster(folder: Path, args: argparse.Namespace) -> str:
+    if not args.context:
         raise SystemExit("name a context of your kubeconfig, as in CONTEXT=kind-kind")
-    view = [tools.binary("kubectl"), "config", "view", "--minify", "--flatten", f"--context={context}"]
+    view = [tools.binary("kubectl"), "config", "view", "--minify", "--flatten", f"--context={args.context}"]
     (folder / "kubeconfig").write_bytes(subprocess.run(view, check=True, stdout=subprocess.PIPE).stdout)
     # The user's home, since a cloud's login plugin keeps its credentials there.
-    return run_scenarios(Kubectl(folder / "kubeconfig", Path.home()), folder, shared_class, keep=keep)
+    return run_scenarios(Kubectl(folder / "kubeconfig", Path.home()), folder, args.shared_class, args)
 
 
 def _require_root() -> None:
@@ -82,15 +86,16 @@ def main() -> None:
     )
     parser.add_argument("--context", help="a cluster that has those images, in place of the two nodes")
     parser.add_argument("--shared-class", help="its ReadWriteMany storage class, if it has one")
+    parser.add_argument(
+        "--storage", choices=list(_STORAGE), help="only the scenarios with this triton.storage"
+    )
     parser.add_argument("--keep", action="store_true", help="after a failure, wait before cleaning up")
     parser.add_argument("--isolated", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if folder := args.isolated:
         with nodes.two_nodes(folder, images.build_all()) as cluster:
-            (folder / _VERDICT).write_text(
-                run_scenarios(cluster, folder, nodes.STORAGE_CLASS, keep=args.keep)
-            )
+            (folder / _VERDICT).write_text(run_scenarios(cluster, folder, nodes.STORAGE_CLASS, args))
         return
     tools.STACK.mkdir(exist_ok=True)
     try:
@@ -100,10 +105,8 @@ def main() -> None:
                 print(f"{archive}  {archive.stat().st_size / 1e6:.0f} MB")
             return
         with TemporaryDirectory(prefix="cluster-test-", dir=tools.STACK) as name:
-            if args.context is None:
-                verdict = on_own_nodes(Path(name))
-            else:
-                verdict = in_existing_cluster(Path(name), args.context, args.shared_class, keep=args.keep)
+            folder = Path(name)
+            verdict = on_own_nodes(folder) if args.context is None else in_existing_cluster(folder, args)
     except KeyboardInterrupt:
         verdict = "FAILED: interrupted"
     except (Exception, SystemExit) as error:

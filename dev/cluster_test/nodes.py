@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from dev.cluster import Cluster
-from dev.cluster_test import images, isolation
+from dev.cluster_test import dns, images, isolation
 from dev.process import Process, wait_until
 from dev.progress import waiting
 from dev.tools import binary
 
 STORAGE_CLASS = "shared"
 _NUMBERS = (1, 2)
-_VOLUMES = 4
+_VOLUMES = 8
 _BRIDGE = "10.200.0.254"
 _PACKAGES = "containerd,runc,containernetworking-plugins,iptables,iproute2,conntrack"
 _CONTAINERD = f"""\
@@ -36,6 +36,8 @@ _KUBELET = {
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
     "cgroupDriver": "cgroupfs",
+    "clusterDNS": [_BRIDGE],
+    "clusterDomain": dns.DOMAIN,
     "enforceNodeAllocatable": [],
     "evictionHard": {"memory.available": "100Mi"},
     "failSwapOn": False,
@@ -67,6 +69,7 @@ def two_nodes(folder: Path, archives: Mapping[str, Path]) -> Iterator[Cluster]:
     with ExitStack() as stack:
         cluster = stack.enter_context(Cluster(folder / "control-plane", _BRIDGE))
         cluster.start_controller_manager()
+        stack.enter_context(dns.serving(cluster, _BRIDGE))
         scheduler = [binary("kube-scheduler"), f"--kubeconfig={cluster.kubeconfig}", "--leader-elect=false"]
         stack.enter_context(Process([*scheduler, "--secure-port=0"], cluster.folder / "kube-scheduler.log"))
         shared = _share(folder / "shared", cluster, archives)

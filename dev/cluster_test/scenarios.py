@@ -30,7 +30,7 @@ class NotRun(Exception):
 
 def install(site: Site) -> None:
     notes = site.helm("install", {"triton.enabled": "true"}, "--create-namespace")
-    urls = [site.ready(name).url for name in _deploy_both(site)]
+    urls = [site.ready(name).url for name in deploy_both(site)]
     assert urls[0] in notes, f"the notes lack {urls[0]}"
     site.start_client(*urls)
     with site.traffic():
@@ -47,11 +47,11 @@ def good_update(site: Site) -> None:
 
 def refused_updates(site: Site) -> None:
     with site.traffic():
-        site.apply("scaler", _python(site, "broken", 9, FAIL_ON_LOAD))
+        site.apply("scaler", python_model(site, "broken", 9, FAIL_ON_LOAD))
         assert "these weights are no good" in site.reason("scaler", "LoadFailed")
-        site.apply("scaler", _python(site, "wrong", 9), tests=expecting(2))
+        site.apply("scaler", python_model(site, "wrong", 9), tests=expecting(2))
         site.reason("scaler", "TestFailed")
-        site.apply("scaler", _python(site, "first", 2))
+        site.apply("scaler", python_model(site, "first", 2))
         site.ready("scaler")
 
 
@@ -60,7 +60,7 @@ def scale_up_with_a_pod_that_cannot_load_a_model(site: Site) -> None:
     (old,) = site.pods()
     site.answers.add("scaler=4")
     with site.traffic():
-        site.apply("scaler", _python(site, "picky", 4, f"assert {_let_in(old)}, 'no room on this node'"))
+        site.apply("scaler", python_model(site, "picky", 4, f"assert {_let_in(old)}, 'no room on this node'"))
         site.ready("scaler")
     site.await_answer("scaler=4")
     with site.traffic(), site.staying_ready("scaler"):
@@ -72,13 +72,13 @@ def scale_up_with_a_pod_that_cannot_load_a_model(site: Site) -> None:
         (new,) = site.pods().keys() - {old}
         site.kubectl("exec", new, "--", "touch", "/tmp/go")
         site.ready("scaler", 2)
-    _update_scaler(site, 5)
+    update_scaler(site, 5)
 
 
 def delete_models_while_a_pod_starts(site: Site) -> None:
     old = site.pods()
     names = [f"slow{number}" for number in range(_WAITING_MODELS)]
-    uri = _python(site, "slow", 1, f"while not ({_let_in(*old)}): __import__('time').sleep(0.1)")
+    uri = python_model(site, "slow", 1, f"while not ({_let_in(*old)}): __import__('time').sleep(0.1)")
     with site.traffic():
         for name in names:
             site.apply(name, uri, skipChecks=["Trial"])
@@ -105,12 +105,12 @@ def scale_down(site: Site) -> None:
 def delete_a_triton_pod_during_a_rollout(site: Site) -> None:
     # The operator goes through the replicas in the order of their addresses.
     first = min(site.pods().values(), key=lambda pod: pod["status"]["podIP"] + ":")["metadata"]["name"]
-    _update_scaler(site, 6, meanwhile=lambda: site.kubectl("delete", "pod", first, "--wait=false"))
+    update_scaler(site, 6, meanwhile=lambda: site.kubectl("delete", "pod", first, "--wait=false"))
 
 
 def delete_the_operator_during_a_rollout(site: Site) -> None:
     (operator,) = site.pods("operator")
-    _update_scaler(site, 7, meanwhile=lambda: site.kubectl("delete", "pod", operator, "--grace-period=1"))
+    update_scaler(site, 7, meanwhile=lambda: site.kubectl("delete", "pod", operator, "--grace-period=1"))
 
 
 def serve_a_checkpoint(site: Site) -> None:
@@ -157,7 +157,7 @@ def run_out_of_memory(site: Site) -> None:
         site.settle()
         # With cgroup v2 the server would die too, as it does in the next scenario.
         if "cgroup.controllers" not in site.kubectl("exec", "client", "--", "ls", "/sys/fs/cgroup"):
-            site.apply("hungry", _python(site, "hungry", 1, _FILLS_MEMORY))
+            site.apply("hungry", python_model(site, "hungry", 1, _FILLS_MEMORY))
             _await_advice(site, "hungry", "triton.resources.limits.memory")
             site.kubectl("delete", "tm/hungry")
 
@@ -167,14 +167,14 @@ def kill_a_lone_replica_for_memory(site: Site) -> None:
         site.scale(1)
         site.settle()
     with site.traffic(replica_stays_up=False):
-        site.apply("hungry", _python(site, "first", 2), config=_FILLS_THE_SERVER)
+        site.apply("hungry", python_model(site, "first", 2), config=_FILLS_THE_SERVER)
         _await_advice(site, "hungry", "Raise its limit of 2Gi: in the chart, triton.resources.limits.memory")
         site.kubectl("delete", "tm/hungry")
         site.ready("scaler", 1)
 
 
 def drain_the_node_of_a_lone_replica(site: Site) -> None:
-    with site.traffic(replica_stays_up=False), _drained(site):
+    with site.traffic(replica_stays_up=False), drained(site):
         site.ready("scaler", 1)
 
 
@@ -195,7 +195,7 @@ def upgrade_from_the_released_chart(site: Site) -> None:
         values |= {"volume.accessMode": "ReadWriteMany", "volume.storageClass": site.shared_class}
     released = images.released_source() / "deploy" / "helm"
     site.helm("install", values | {"image.tag": images.RELEASED_COMMIT}, chart=released)
-    before = {name: site.ready(name, 2).digest for name in _deploy_both(site)}
+    before = {name: site.ready(name, 2).digest for name in deploy_both(site)}
     site.start_client(
         *(f"http://serving-triton.{NAMESPACE}.svc:8000/v2/models/{name}/infer" for name in before)
     )
@@ -204,7 +204,7 @@ def upgrade_from_the_released_chart(site: Site) -> None:
         site.settle()
         assert {name: site.ready(name, 2).digest for name in before} == before, "the upgrade changed a model"
         _require_closed_repository(site)
-    _update_scaler(site, 3)
+    update_scaler(site, 3)
 
 
 def drain_a_node(site: Site) -> None:
@@ -212,10 +212,10 @@ def drain_a_node(site: Site) -> None:
         raise NotRun("it needs --shared-class")
     nodes = {pod["spec"]["nodeName"] for pod in site.pods().values()}
     assert len(nodes) == 2, f"the replicas share {nodes}"
-    with site.traffic(), _drained(site):
+    with site.traffic(), drained(site):
         site.ready("scaler", 2)
     # Both are on one node now, and only the budget keeps one up.
-    with site.traffic(), _drained(site):
+    with site.traffic(), drained(site):
         site.ready("scaler", 2)
 
 
@@ -246,7 +246,7 @@ def _traced(site: Site, factor: int) -> str:
     return site.bucket.uri(f"sentiment-{factor}/model.pt")
 
 
-def _python(site: Site, prefix: str, factor: int, on_load: str = "pass") -> str:
+def python_model(site: Site, prefix: str, factor: int, on_load: str = "pass") -> str:
     return upload(site.bucket, prefix, python_scaler(factor, on_load=on_load))
 
 
@@ -273,17 +273,17 @@ def _let_in(*pods: str) -> str:
     return f"__import__('os').environ['POD_NAME'] in {pods} or __import__('os').path.exists('/tmp/go')"
 
 
-def _deploy_both(site: Site) -> tuple[str, str]:
+def deploy_both(site: Site) -> tuple[str, str]:
     site.apply("sentiment", _traced(site, 2))
-    site.apply("scaler", _python(site, "first", 2))
+    site.apply("scaler", python_model(site, "first", 2))
     site.answers = {"sentiment=2", "scaler=2"}
     return "sentiment", "scaler"
 
 
-def _update_scaler(site: Site, factor: int, meanwhile: Callable[[], object] | None = None) -> None:
+def update_scaler(site: Site, factor: int, meanwhile: Callable[[], object] | None = None) -> None:
     site.answers.add(f"scaler={factor}")
     with site.traffic():
-        site.apply("scaler", _python(site, f"v{factor}", factor, _SLOW if meanwhile else "pass"))
+        site.apply("scaler", python_model(site, f"v{factor}", factor, _SLOW if meanwhile else "pass"))
         if meanwhile:
             site.reason("scaler", "RollingOut")
             meanwhile()
@@ -309,9 +309,9 @@ def _await_advice(site: Site, name: str, value: str) -> None:
 
 
 @contextmanager
-def _drained(site: Site) -> Iterator[None]:
+def drained(site: Site) -> Iterator[None]:
     """Drains the release's pods from a node that has a Triton. The node stays cordoned during the block."""
-    if sum(not node["spec"].get("taints") for node in site.cluster.get("nodes")["items"]) < 2:
+    if len(site.nodes()) < 2:
         raise NotRun("it needs two nodes")
     node = next(iter(site.pods().values()))["spec"]["nodeName"]
     try:

@@ -98,6 +98,10 @@ class Site:
         found = self.cluster.get("pods", "-n", NAMESPACE, "-l", selector)["items"]
         return {pod["metadata"]["name"]: pod for pod in found if "deletionTimestamp" not in pod["metadata"]}
 
+    def nodes(self) -> list[Manifest]:
+        """Lists those that take any pod."""
+        return [node for node in self.cluster.get("nodes")["items"] if not node["spec"].get("taints")]
+
     def scale(self, replicas: int) -> None:
         self.kubectl("scale", "deployment/serving-triton", f"--replicas={replicas}")
 
@@ -108,7 +112,7 @@ class Site:
         wait_until(lambda: "Terminating" not in self.kubectl("get", "pods"), PATIENCE, "old pods to go")
 
     def start_client(self, *urls: str) -> None:
-        """The name in status.url is looked up in the pod's hosts file, since the cluster may have no DNS."""
+        """The name in status.url is looked up in the pod's hosts file, so that no request waits for DNS."""
         address = self.cluster.get("service/serving-triton", "-n", NAMESPACE)["spec"]["clusterIP"]
         aliases = [{"ip": address, "hostnames": [urlsplit(urls[0]).hostname]}]
         code = Path(__file__).with_name("client.py").read_text()
@@ -153,8 +157,9 @@ class Site:
         commands = (
             ("get", "pods", "-o=wide"),
             ("get", "tm", "-o=custom-columns=NAME:metadata.name,SERVERS:status.servers,IS:status.conditions"),
-            ("get", "events", "--field-selector=type=Warning,reason!=MissingClusterDNS"),
+            ("get", "events", "--field-selector=type=Warning"),
             ("logs", "deployment/serving", "--tail=40"),
+            ("logs", "-l", "triton-operator.dev/pool", "-c", "mirror", "--prefix", "--tail=20"),
         )
         return "\n".join(
             self.cluster.kubectl("-n", NAMESPACE, *each, check=False).stdout for each in commands

@@ -1,11 +1,13 @@
 """helm install, upgrade and uninstall, on a cluster that starts without the CRD."""
 
+import re
 import shutil
 
 import pytest
 import yaml
 from kubernetes.client import AuthorizationV1Api
 
+from dev import ROOT
 from dev.chart import CHART, Release
 from dev.cluster import Cluster
 from dev.process import wait_until
@@ -33,6 +35,18 @@ def release(cluster, namespace):
         "label", "namespace", namespace, f"{label}/enforce=restricted", f"{label}/warn=restricted"
     )
     return Release(cluster, namespace)
+
+
+def test_the_api_server_takes_local_volumes_and_autoscaling_keeps_the_number_of_replicas(cluster, release):
+    pools = {"gpu": {"localVolume": {"claim": True}}}
+    triton = {"enabled": True, "replicas": 3}
+    release.install(WITHOUT_CRD | EVERYTHING | {"triton": triton})
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/local-volumes.md").read_text(), re.DOTALL)
+    triton |= {"storage": "Local", "pools": pools} | yaml.safe_load(blocks[-1])["triton"]
+    assert "would violate" not in release.upgrade(WITHOUT_CRD | EVERYTHING | {"triton": triton})
+    assert cluster.get("deployment/serving-triton", "-n", release.namespace)["spec"]["replicas"] == 3
+    assert len(cluster.get("hpa", "-n", release.namespace)["items"]) == 2
+    release.uninstall()
 
 
 def may(cluster, user, verb, resource, namespace):

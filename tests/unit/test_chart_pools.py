@@ -1,0 +1,102 @@
+"""The chart with triton.storage: Local."""
+
+import pytest
+
+from tests.support.chart import job_in, render
+
+GPU = {"limits": {"nvidia.com/gpu": 1}}
+LOCAL = {"enabled": True, "storage": "Local"}
+
+
+def pod(manifests, name="serving-triton"):
+    return manifests["Deployment", name]["spec"]["template"]
+
+
+def selects(selector, labels):
+    tests = {"Exists": labels.__contains__, "DoesNotExist": lambda key: key not in labels}
+    expressions = all(tests[each["operator"]](each["key"]) for each in selector.get("matchExpressions", ()))
+    return selector["matchLabels"].items() <= labels.items() and expressions
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"triton": {"storage": "Local"}}, "set triton.enabled"),
+        ({"triton": {"enabled": True, "storage": "local"}}, "/triton/storage"),
+        ({"triton": {"enabled": True, "pools": {"gpu": {}}}}, "set triton.storage=Local"),
+        ({"triton": LOCAL | {"pools": {"default": {}}}}, "pool named default"),
+        ({"triton": LOCAL | {"pools": {"GPU": {}}}}, "GPU"),
+        ({"triton": LOCAL | {"pools": {"gpu": {"replica": 1}}}}, "'replica' not allowed"),
+        ({"triton": LOCAL | {"pools": {"a" * 20: {}}}, "fullnameOverride": "n" * 50}, "over 63 characters"),
+        ({"triton": LOCAL, "rbac": {"create": False}}, "triton.mirror.existingSecret"),
+        (
+            {"triton": LOCAL | {"autoscaling": {"enabled": True, "minReplicas": 5}}},
+            "above its maxReplicas of 4",
+        ),
+    ],
+)
+def test_values_that_cannot_work_are_refused_by_name(values, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        render(values)
+
+
+def test_triton_is_free_of_the_operators_node_and_the_operator_follows_only_pods_that_mount_its_volume():
+    triton = {"enabled": True, "nodeSelector": {"kind": "gpu"}}
+    before, after = (render({"triton": triton | more, "executor": "job"}) for more in ({}, LOCAL))
+    operator, job = pod(after, "serving"), job_in(after)["spec"]["template"]
+    assert "affinity" not in pod(after)["spec"]
+    assert ("PodDisruptionBudget", "serving-triton") in after
+    for follower in (operator, job):
+        (term,) = follower["spec"]["affinity"]["podAffinity"][
+            "requiredDuringSchedulingIgnoredDuringExecution"
+        ]
+        followed = [
+            selects(term["labelSelector"], each["metadata"]["labels"])
+            for each in (pod(before), operator, pod(after))
+        ]
+        assert (followed, "nodeSelector" in follower["spec"]) == ([True, True, False], False)
+    selectors = [each["Deployment", "serving-triton"]["spec"]["selector"] for each in (before, after)]
+    assert selectors[0] == selectors[1]
+
+
+def test_a_pool_replaces_whole_values_inherits_the_rest_and_shares_no_pod():
+    cpu = {
+        "resources": {},
+        "replicas": 0,
+        "takesEveryModel": True,
+        "localVolume": {"claim": True, "size": "5Gi"},
+    }
+    triton = LOCAL | {"resources": GPU, "extraArgs": ["--log-verbose=1"], "pools": {"cpu": cpu}}
+    manifests = render({"triton": triton, "networkPolicy": {"enabled": True}})
+    names = ["serving-triton", "serving-triton-cpu"]
+    pods = [pod(manifests, name) for name in names]
+    assert [each["spec"]["containers"][0]["resources"] for each in pods] == [GPU, {}]
+    assert [manifests["Deployment", name]["spec"]["replicas"] for name in names] == [1, 0]
+    assert "--log-verbose=1" in pods[1]["spec"]["containers"][0]["args"]
+    assert "--pool=cpu" in pods[1]["spec"]["containers"][1]["args"]
+    volumes = [each["spec"]["volumes"][0] for each in pods]
+    assert volumes[0] == {"name": "models", "emptyDir": {}}
+    assert volumes[1]["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"] == {
+        "requests": {"storage": "5Gi"}
+    }
+    for name, own in zip(names, pods, strict=True):
+        selector = {"matchLabels": manifests["Service", name]["spec"]["selector"]}
+        assert [each for each in pods if selects(selector, each["metadata"]["labels"])] == [own]
+        assert selects(manifests["NetworkPolicy", name]["spec"]["podSelector"], own["metadata"]["labels"])
+        feed = manifests["NetworkPolicy", "serving"]["spec"]["ingress"][-1]
+        assert selects(feed["from"][0]["podSelector"], own["metadata"]["labels"])
+        assert "token" not in str(own["spec"]["containers"][0]["volumeMounts"])
+    flags = set(pod(manifests, "serving")["spec"]["containers"][0]["args"])
+    assert {"--pool=cpu=http://serving-triton-cpu.ml.svc:8000", "--every-model-pool=cpu"} <= flags
+
+
+@pytest.mark.parametrize(
+    ("resources", "target"), [({}, "AverageValue"), ({"requests": {"cpu": 2}}, "Utilization")]
+)
+def test_an_autoscaler_owns_the_number_of_replicas_and_has_a_metric_that_can_be_computed(resources, target):
+    manifests = render(
+        {"triton": {"enabled": True, "resources": resources, "autoscaling": {"enabled": True}}}
+    )
+    scaler = manifests["HorizontalPodAutoscaler", "serving-triton"]["spec"]
+    assert "replicas" not in manifests["Deployment", scaler["scaleTargetRef"]["name"]]["spec"]
+    assert scaler["metrics"][0]["containerResource"]["target"]["type"] == target
