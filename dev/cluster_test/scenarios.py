@@ -254,6 +254,8 @@ def _publish_classifier(site: Site, label: str) -> None:
     """Has a tiny checkpoint with one label converted. Its test runs on each replica."""
     import transformers
 
+    transformers.logging.disable_progress_bar()
+
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good"]
     config = transformers.BertConfig(
         vocab_size=len(words), hidden_size=12, num_hidden_layers=1, intermediate_size=8, id2label={0: label}

@@ -164,7 +164,7 @@ def test_a_mirror_that_crashes_while_it_proves_a_change_ends_with_what_is_publis
             follower.assert_equals_the_operator(step)
         raise Enough
 
-    monkeypatch.setattr(Judges, "_choose", lambda judges, target: [mirror])
+    monkeypatch.setattr(Judges, "_judge", lambda judges, pool, target: mirror)
     monkeypatch.setattr(Judges, "_outcome", crash_at_each_step)
     monkeypatch.setattr(Prover, "_may_warm_up", lambda prover, new: False)
     with pytest.raises(Enough):

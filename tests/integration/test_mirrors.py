@@ -15,7 +15,7 @@ from dev.process import wait_until
 from dev.proxy import Fault, Proxy
 from dev.samples import FAIL_ON_LOAD, ask, ensemble_around, expecting, offset, python_scaler
 from tests.support.mirrors import TOKEN, fed
-from tests.support.models import UNTRIED, contents, leftovers, message, reason, snapshot
+from tests.support.models import UNTRIED, contents, leftovers, message, reason, snapshot, waits_for
 from triton_operator.mirror.feed import judges, mirrors
 from triton_operator.repository import files
 
@@ -153,6 +153,9 @@ def test_a_mirror_repairs_its_own_volume(fed):
         assert fed.until("m", lambda status: status.holds("Ready"))
         assert ask(pod.triton, "m") == 3
     assert not list((pod.root / ".triton-operator").glob("adopted/*"))
+    shutil.copytree(fed.repository / "m", pod.root / "stray").rename(pod.repository / "stray")
+    (aside,) = wait_until(lambda: list((pod.root / ".triton-operator").glob("adopted/stray/*")))
+    assert (contents(aside), contents(pod.repository)) == (contents(model), whole)
 
 
 def safely(read, folder):
@@ -245,6 +248,29 @@ def test_a_slow_mirror_holds_up_no_other(fed, monkeypatch):
         link.clear()
         fed.until("m", lambda status: status.holds("Ready"))
         assert ask(slow.triton, "m") == 2
+
+
+def test_a_canary_whose_load_outlasts_the_timeout_is_not_tried_again(fed, tmp_path):
+    pod, gate, loads = fed.new_pod("a"), tmp_path / "gate", tmp_path / "loads"
+    pod.load_timeout = 0.5
+    pod.start_mirror().await_ready()
+    on_load = f"print(args['model_name'], file=open({str(loads)!r}, 'a'), flush=True)\n"
+    on_load += f"        if args['model_name'] != 'm': return\n        {waits_for(gate)}"
+    fed.declare("m", scaler(fed, 2, on_load))
+    fed.until("m", lambda status: "still loading 'm'" in message(status))
+    assert reason(fed.again("m")) == "LoadPending"
+    gate.touch()
+    fed.until("m", lambda status: status.holds("Ready"))
+    assert [name[:7] for name in loads.read_text().split()] == [".trial-", "m"]
+
+
+def test_a_restarted_mirror_serves_while_the_operator_cannot_finish_starting(fed):
+    pod = fed.pod("a")
+    fed.publish("m", scaler(fed, 2))
+    pod.stop_mirror()
+    fed.stop_ticking()
+    fed.restart()
+    assert ask(pod.start_mirror().await_ready().triton, "m") == 2
 
 
 def test_a_full_mirror_says_so_and_keeps_the_old_version(fed, monkeypatch):

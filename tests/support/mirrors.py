@@ -25,12 +25,14 @@ class Pod:
         self.name, self.pool, self.feed_url, self.token_file = name, pool, feed_url, token_file
         self.root, self.repository = folder / name, folder / name / "repository"
         self.triton = Triton(self.repository, folder / f"{name}-triton")
-        self._stop = None
+        self._stop, self.load_timeout = None, 60
 
     def start_mirror(self):
         self.volume, self._stop = Volume(self.root), Cancellation()
         feed = Feed(self.feed_url, self.token_file, self.name)
-        self.sidecar = service.Sidecar(feed, self.volume, Fleet([self.triton.address], 60), self.pool)
+        self.sidecar = service.Sidecar(
+            feed, self.volume, Fleet([self.triton.address], self.load_timeout), self.pool
+        )
         self._thread = threading.Thread(target=self.sidecar.run, args=(self._stop,), daemon=True)
         self._thread.start()
         return self

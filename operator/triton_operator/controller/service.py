@@ -207,6 +207,8 @@ class Service:
                 if not (record and record.rollout):
                     self._runtime.executor.release(store)
                     store.discard(store.staging)
+                    if self._runtime.mirrors:
+                        self._runtime.mirrors.end_orders(model)
         volume.empty_trash()
 
     async def _every(

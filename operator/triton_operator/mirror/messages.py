@@ -24,6 +24,7 @@ from triton_operator.errors import ModelError, Reason, StallingError, TransientE
 from triton_operator.inspection.exchanges import Exchanges
 from triton_operator.repository.record import Files, Revision
 from triton_operator.rollout.attempts import KillsServer
+from triton_operator.rollout.trial import Proof
 from triton_operator.serving.releases import TooOld
 
 T = TypeVar("T")
@@ -72,6 +73,8 @@ class Item:
     """The models to load first."""
     retained: bool = False
     """Its resource is gone, so only the operator's volume knows of it."""
+    spec: str = ""
+    """Changes with the spec, whose tests may now pass."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,17 @@ class Findings:
     takes_zeros: bool
     answered: str | None
     unfit: dict[int, Problem]
+
+    @classmethod
+    def of(cls, proof: Proof) -> Self:
+        unfit = {number: Problem.of(error) for number, error in proof.unfit.items()}
+        return cls(proof.note, proof.takes_zeros, proof.answered, unfit)
+
+    def proof(self, mirror: str) -> Proof:
+        unfit = {
+            number: StallingError(each.reason, each.on(mirror).message) for number, each in self.unfit.items()
+        }
+        return Proof(self.note, self.takes_zeros, self.answered, unfit)
 
 
 @dataclass(frozen=True)

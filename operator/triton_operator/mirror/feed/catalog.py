@@ -128,7 +128,9 @@ class Catalog:
         revision = current or self._volume.store(model).retained()
         if not (revision and revision.versions):
             return None
-        item = Item(revision.identity, (*revision.members, *revision.callees), retained=not current)
+        item = Item(
+            revision.identity, (*revision.members, *revision.callees), not current, revision.spec_digest[:8]
+        )
         return _Entry(item, self.named_pools(revision.pools), revision.members)
 
     def _note(self, model: str, record: Record | None) -> None:
@@ -146,7 +148,7 @@ class Catalog:
 
     def _read_all(self) -> None:
         entries = {}
-        for model in os.listdir(self._volume.root / self._volume.subpath):
+        for model in {*self._volume.recorded_models(), *os.listdir(self._volume.root / self._volume.subpath)}:
             with suppress(StallingError, OSError):  # its resource holds the model on the mirrors
                 if entry := self._entry(model, self._volume.store(model).read()):
                     entries[model] = entry

@@ -15,7 +15,6 @@ from triton_operator.api.spec import Source, Spec
 from triton_operator.api.tensors import ModelTest
 from triton_operator.api.uri import shown
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import StallingError
 from triton_operator.inspection.exchanges import Exchanges
 from triton_operator.inspection.npz import AnyTest, FileTest
 from triton_operator.mirror.feed.catalog import files_of, offer_of
@@ -24,7 +23,7 @@ from triton_operator.mirror.feed.roster import Mirror
 from triton_operator.mirror.messages import TEST_FILES, Ensemble, Order, Result, Task, TrialOrder
 from triton_operator.modelconfig import render
 from triton_operator.repository import stored_tests
-from triton_operator.repository.digest import FileEntry, hash_file
+from triton_operator.repository.digest import FileEntry, hash_file, hash_value
 from triton_operator.repository.record import Revision
 from triton_operator.repository.store import ModelStore
 from triton_operator.rollout.attempts import change_of
@@ -44,7 +43,7 @@ class Judges:
     def __init__(self, mirrors: Mirrors, store: ModelStore, cancel: Cancellation, *, required: bool) -> None:
         """They are not `required` if replicas on the shared volume can judge instead."""
         self._mirrors, self._store, self._cancel, self._required = mirrors, store, cancel, required
-        self._chosen: list[Mirror] | None = None
+        self._chosen: dict[str, Mirror] = {}
 
     def try_out(
         self,
@@ -55,53 +54,55 @@ class Judges:
         exchanges: Exchanges,
         users: Sequence[User],
     ) -> list[Proof]:
+        """Gives each pool's proof. One from an earlier pass holds, or a slow canary would be withdrawn for ever."""
+        known = self._mirrors.proofs.setdefault(self._store.name, {})
+        change = hash_value([target.identity, target.spec_digest, target.tests_origin, repr(users)])
         proofs = []
-        for mirror in self._choose(target):
-            files: dict[str, Path] = {}
-            tests = self._portable(self._store.name, stored_tests.with_files(self._store, spec.tests), files)
-            ensembles = tuple(
-                Ensemble(
-                    user.name,
-                    user.owner,
-                    user.version,
-                    render(user.config),
-                    self._portable(user.name, user.tests, files),
+        for pool in self._pools(target):
+            if (pool, change) not in known:
+                mirror = self._judge(pool, target)
+                files: dict[str, Path] = {}
+                trial = TrialOrder(
+                    self._portable_spec(spec, files),
+                    old and replace(old, origins={}),
+                    versions,
+                    exchanges,
+                    tuple(
+                        self._portable_user(each, files)
+                        for each in users
+                        if each.name in mirror.report.models
+                    ),
                 )
-                for user in users
-                if user.name in mirror.report.models
-            )
-            asked = spec.model_copy(
-                update={"source": _WITHHELD, "tests": [] if spec.rollback_to else list(tests)}
-            )
-            trial = TrialOrder(asked, old and replace(old, origins={}), versions, exchanges, ensembles)
-            found = self._outcome(mirror, self._give(mirror, Task.TRIAL, target, files, trial=trial)).findings
-            assert found
-            unfit = {
-                number: StallingError(each.reason, each.on(mirror.name).message)
-                for number, each in found.unfit.items()
-            }
-            proofs.append(Proof(found.note, found.takes_zeros, found.answered, unfit))
+                found = self._outcome(
+                    mirror, self._give(mirror, Task.TRIAL, target, files, trial=trial)
+                ).findings
+                assert found
+                known[pool, change] = found.proof(mirror.name)
+            proofs.append(known[pool, change])
         return proofs
 
     def roll_out(self, target: Revision, tests: Sequence[AnyTest], *, proven: bool) -> None:
         """Has each of them serve the change under its own name, and run its tests."""
-        for mirror in self._choose(target):
+        for mirror in [self._judge(pool, target) for pool in self._pools(target)]:
             files: dict[str, Path] = {}
             portable = self._portable(self._store.name, tests, files)
             self._outcome(mirror, self._give(mirror, Task.ROLLOUT, target, files, portable, proven=proven))
 
-    def _choose(self, target: Revision) -> list[Mirror]:
-        if self._chosen is None:
-            catalog, roster = self._mirrors.catalog, self._mirrors.roster
-            pools, named = (
-                catalog.pools_for(self._store.name, target.pools),
-                catalog.named_pools(target.pools),
-            )
-            if self._required and not roster.mirrors(named):
-                raise pending(f"No mirror of the pool {' or '.join(sorted(named))} has checked in")
-            candidates = filter(None, (roster.mirrors([pool]) for pool in sorted(pools)))
-            self._chosen = [self._first_to_fetch(self._ranked(each, target), target) for each in candidates]
-        return self._chosen
+    def _pools(self, target: Revision) -> list[str]:
+        """Lists the pools that will serve the change and have a mirror."""
+        catalog, roster = self._mirrors.catalog, self._mirrors.roster
+        mirrors = roster.mirrors(catalog.pools_for(self._store.name, target.pools))
+        pools, named = {mirror.pool for mirror in mirrors}, catalog.named_pools(target.pools)
+        if self._required and not pools & named:
+            raise pending(f"No mirror of the pool {' or '.join(sorted(named))} has checked in")
+        return sorted(pools)
+
+    def _judge(self, pool: str, target: Revision) -> Mirror:
+        if pool not in self._chosen:
+            if not (mirrors := self._mirrors.roster.mirrors([pool])):
+                raise pending(f"The last mirror of the pool {pool} went away")
+            self._chosen[pool] = self._first_to_fetch(self._ranked(mirrors, target), target)
+        return self._chosen[pool]
 
     def _ranked(self, mirrors: list[Mirror], target: Revision) -> list[Mirror]:
         """Orders a pool's mirrors by fitness, leaving out those whose verdict would count for less than another's."""
@@ -111,9 +112,12 @@ class Judges:
             return suspects[:1]
         answering = [each for each in mirrors if not each.report.unreachable] or mirrors
         fit = [each for each in answering if each.takes_traffic] or answering
-        return sorted(
-            fit, key=lambda each: (bool(each.holding(model).problem), not self._mirrors.standing(each, model))
-        )
+
+        def rank(mirror: Mirror) -> tuple[bool, bool]:
+            standing = self._mirrors.standing(mirror, model)
+            return not standing or standing.order.task is Task.FETCH, bool(mirror.holding(model).problem)
+
+        return sorted(fit, key=rank)
 
     def _first_to_fetch(self, waiting: list[Mirror], target: Revision) -> Mirror:
         """Asks one mirror to fetch the files, and one more whenever those asked are slow, full or gone."""
@@ -170,6 +174,16 @@ class Judges:
         if result.problem:
             raise result.problem.on(mirror.name, mirror.killed)
         return result
+
+    def _portable_spec(self, spec: Spec, files: dict[str, Path]) -> Spec:
+        tests = self._portable(
+            self._store.name, stored_tests.with_files(self._store, spec.tests_in_force), files
+        )
+        return spec.model_copy(update={"source": _WITHHELD, "tests": list(tests)})
+
+    def _portable_user(self, user: User, files: dict[str, Path]) -> Ensemble:
+        tests = self._portable(user.name, user.tests, files)
+        return Ensemble(user.name, user.owner, user.version, render(user.config), tests)
 
     def _portable(
         self, model: str, tests: Iterable[AnyTest], files: dict[str, Path]

@@ -13,6 +13,7 @@ from triton_operator.mirror.feed.roster import Mirror, Roster
 from triton_operator.mirror.messages import Item, Listing, Order
 from triton_operator.repository.record import Files, Revision
 from triton_operator.repository.volume import Volume
+from triton_operator.rollout.trial import Proof
 from triton_operator.serving.count import Counted, Survey
 from triton_operator.serving.errors import pending
 
@@ -43,6 +44,8 @@ class Mirrors:
         self.catalog = Catalog(volume, default_pools, self.roster.touch)
         self._urls = {DEFAULT_POOL: None, **dict.fromkeys(default_pools), **(pools or {})}
         self._orders: dict[tuple[str, str], Standing] = {}
+        self.proofs: dict[str, dict[tuple[str, str], Proof]] = {}
+        """By model, then by pool and change, the trials that have passed while its orders stand."""
         self._claimed: frozenset[str] | None = None
         self._shared: frozenset[str] = frozenset()
         self._lock = threading.Lock()
@@ -112,6 +115,7 @@ class Mirrors:
 
     def end_orders(self, model: str) -> None:
         """Lets the mirrors drop what they were proving, unless it has been published."""
+        self.proofs.pop(model, None)
         for key in [key for key in self._orders.copy() if key[1] == model]:
             self._orders.pop(key, None)
             self.roster.touch()

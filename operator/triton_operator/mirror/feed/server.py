@@ -145,6 +145,8 @@ class _Handler(BaseHTTPRequestHandler):
                 work = len(listing.offered) * len(mirrors.roster.mirrors()) * _SECONDS_PER_ITEM
                 time.sleep(min(work / _BUSY_SHARE, left))
             mirrors.roster.await_change(generation, deadline - time.monotonic())
+        if mirror not in self.server.tags:
+            raise _Refusal(503, "The operator is starting.")
         return self._answer(304)
 
     def _send_file(self, mirror: Mirror | None, model: str, path: str) -> None:

@@ -111,8 +111,9 @@ class Pass:
         leftovers.end_trials(store, self._fleet)
         if store.exists():
             with self._log.timed("rollout", "remove the model"):
-                # Everything on this volume can be fetched again, so nothing is set aside.
-                remove_model(store, self._fleet, {entry.name for entry in store.live.glob("*")})
+                # A directory without a record may be somebody's only copy, and is set aside.
+                ours = {entry.name for entry in store.live.glob("*")} if record.revisions else set()
+                remove_model(store, self._fleet, ours)
         store.discard(store.staging)
         if record.revisions or store.tests.exists():
             store.forget()
@@ -239,8 +240,7 @@ class Pass:
             proof = Trial(self._store, self._fleet, trial.spec, target, plan, self._cancel).run(
                 trial.old, trial.exchanges, users
             )
-        unfit = {number: Problem.of(error) for number, error in proof.unfit.items()}
-        return Findings(proof.note, proof.takes_zeros, proof.answered, unfit)
+        return Findings.of(proof)
 
     def _require_served(self, models: Iterable[str]) -> None:
         """Raises if this mirror lacks one of the models. A failure for that cause is no verdict on another."""

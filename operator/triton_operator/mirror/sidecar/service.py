@@ -7,8 +7,10 @@ every so often, which is how damage to the volume is found and a failure retried
 
 import logging
 import math
+import os
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -117,6 +119,7 @@ class Sidecar:
                 except Forgotten:
                     if not stop.cancelled:
                         self._feed.report(self._report)
+                        self._reportable.set()  # a newer one may have overtaken it
                     continue
             except ModelError as error:
                 self._note_offline(error.message)
@@ -134,10 +137,13 @@ class Sidecar:
         self._offline = cause
         self._wake.set()
 
-    def _take(self, listing: Listing) -> None:
-        held = set(listing.held)
+    def _take(self, listing: Listing | None, found: Iterable[str] = ()) -> None:
+        """Says of each model what the listing, or else the last one, wants of it."""
         with self._lock:
-            for name in filter(is_model_name, {*self._models, *listing.offered, *listing.orders}):
+            if not (listing := listing or self._listing):
+                return
+            held = set(listing.held)
+            for name in filter(is_model_name, {*self._models, *listing.offered, *listing.orders, *found}):
                 model = self._models.setdefault(name, _Model())
                 wish = Wish(listing.offered.get(name), listing.orders.get(name), name in held, listing.volume)
                 if wish != model.wish:
@@ -164,6 +170,10 @@ class Sidecar:
                 with suppress(OSError, VolumeBusy):  # Each pass reports what is wrong with the volume.
                     self._volume.open()
                     leftovers.sweep(self._volume, self._fleet)
+                    with os.scandir(self._volume.root / self._volume.subpath) as entries:
+                        strays = {each.name for each in entries if each.is_dir()} - self._models.keys()
+                    if any(map(is_model_name, strays)):
+                        self._take(None, strays)
 
     def _look_at_triton(self) -> None:
         try:
@@ -264,8 +274,9 @@ class Sidecar:
             why = None
         else:
             why = self._offline or "Waiting for the operator"
-        if was_ready != (not why):
-            logger.info("%s", f"Not ready. {why}" if why else "Ready.")
+        if why != self.health.not_ready:
+            logger.info("%s", f"Not ready: {why}" if why else "Ready.")
+        if not (why or was_ready):
             with suppress(OSError):
                 self._complete.write_text(self._pool, encoding="utf-8")
         self.health.not_ready = why
