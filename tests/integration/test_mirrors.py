@@ -236,6 +236,28 @@ def test_a_pod_that_cannot_load_a_model_takes_no_traffic_unless_none_can(fed, tm
     assert "On mirror" in message(fed.until("m", lambda status: reason(status) == "LoadFailed"))
 
 
+def test_every_mirror_runs_the_tests_on_an_update_after_a_restart_and_when_they_change(fed, tmp_path):
+    fed.pod("a")
+    odd, gate = fed.pod("b"), tmp_path / "odd"
+    on_load = (
+        f"self.offset += '/b/' in args['model_repository'] and __import__('os').path.exists({str(gate)!r})"
+    )
+    fed.publish("m", scaler(fed, 2))
+    gate.touch()
+    status = fed.apply("m", uri := scaler(fed, 3, on_load), tests=expecting(3))
+    assert (reason(status), message(status)[:11], ask(odd.triton, "m")) == ("TestFailed", "On mirror b", 2)
+    gate.unlink()
+    fed.declare("m", uri, tests=expecting(3), annotations={"triton-operator.dev/requestedAt": "now"})
+    fed.until("m", lambda status: status.holds("Ready"))
+    gate.touch()
+    odd.triton.stop()
+    wait_until(lambda: odd.why_not_ready)
+    odd.triton.start()
+    wait_until(lambda: "Test 'ones' failed" in odd.why_not_ready)
+    fed.publish("m", uri)
+    odd.await_ready()
+
+
 def test_a_slow_mirror_holds_up_no_other(fed, monkeypatch):
     monkeypatch.setattr(judges, "PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(mirrors, "_FOLLOW_SECONDS", 0.2)
@@ -344,9 +366,10 @@ def test_pools_serve_their_own_models_and_a_move_loads_before_it_unloads(fed, mo
     with Proxy(fed.feed_url) as link:
         late = fed.pod("gpu2", "gpu", link.endpoint)
         link.inject(Fault(stall_after=1), when=is_file)
-        with traffic("m", cpu), monkeypatch.context() as patch:
+        with traffic("m", cpu) as answers, monkeypatch.context() as patch:
             patch.setattr(mirrors, "_FOLLOW_SECONDS", 2)
-            assert fed.apply("m", uri, pools=["gpu"]).servers.loaded == 1
+            assert fed.apply("m", scaler(fed, 3), pools=["gpu"]).servers.loaded == 1
+        assert answers == {"cpu": {2}}
         link.clear()
         status = fed.until("m", lambda status: status.holds("Ready"))
         assert (status.url, status.servers.total) == ("http://gpu:8000/v2/models/m/infer", 2)
@@ -366,6 +389,8 @@ def test_an_ensemble_and_its_member_share_a_pool_and_can_move_together(fed):
     fed.publish("e", None, config=ensemble_around("m"), pools=["gpu"])
     assert ask(gpu.triton, "e") == 2
     wait_until(lambda: not cpu.serves())
+    cpu.stop_mirror()
+    assert "No replica of the pool default" in message(fed.apply("m", uri, pools=["gpu", "default"]))
 
 
 def test_mirrors_take_over_from_a_replica_on_the_shared_volume(fed, start_triton):
@@ -411,4 +436,4 @@ def test_the_feed_serves_published_files_only_and_only_for_the_token(fed):
     twin = fed.new_pod("twin")
     twin.name = "a"
     twin.start_mirror()
-    assert wait_until(lambda: "Another mirror has the name 'a'" in (pod.sidecar._offline or ""))
+    assert wait_until(lambda: "Another mirror has the name 'a'" in (pod.sidecar.link.offline or ""))

@@ -91,7 +91,7 @@ def test_a_pool_replaces_whole_values_inherits_the_rest_and_shares_no_pod():
 
 
 @pytest.mark.parametrize(
-    ("resources", "target"), [({}, "AverageValue"), ({"requests": {"cpu": 2}}, "Utilization")]
+    ("resources", "target"), [(None, "AverageValue"), ({"requests": {"cpu": 2}}, "Utilization")]
 )
 def test_an_autoscaler_owns_the_number_of_replicas_and_has_a_metric_that_can_be_computed(resources, target):
     manifests = render(
@@ -100,3 +100,12 @@ def test_an_autoscaler_owns_the_number_of_replicas_and_has_a_metric_that_can_be_
     scaler = manifests["HorizontalPodAutoscaler", "serving-triton"]["spec"]
     assert "replicas" not in manifests["Deployment", scaler["scaleTargetRef"]["name"]]["spec"]
     assert scaler["metrics"][0]["containerResource"]["target"]["type"] == target
+
+
+def test_a_pool_that_states_its_replicas_inherits_no_autoscaler():
+    pools = {"parked": {"replicas": 0}, "other": {}}
+    manifests = render({"triton": LOCAL | {"autoscaling": {"enabled": True}, "pools": pools}})
+    assert {name for kind, name in manifests if kind == "HorizontalPodAutoscaler"} == {
+        "serving-triton",
+        "serving-triton-other",
+    }

@@ -1,6 +1,6 @@
 {{/* The devices that Triton asks for, such as nvidia.com/gpu. Space-separated. */}}
 {{- define "operator.tritonDevices" -}}
-{{- range $name, $count := .Values.triton.resources.limits -}}
+{{- range $name, $count := (.Values.triton.resources).limits -}}
 {{- if and (contains "/" $name) (int $count) }}{{ $name }} {{ end -}}
 {{- end -}}
 {{- end }}

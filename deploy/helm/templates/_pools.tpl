@@ -25,6 +25,7 @@ A pool's value replaces that of `triton` whole, or a pool of CPU nodes would inh
     {{- fail (printf "the Service of the pool %s would have a name of over 63 characters; shorten it, or set fullnameOverride" $name) -}}
   {{- end -}}
   {{- $pool := set (deepCopy $default) "component" (print "triton-" $name) -}}
+  {{- if hasKey $own "replicas" }}{{ $_ := unset $pool "autoscaling" }}{{ end -}}
   {{- range $key, $value := $own }}{{ $_ := set $pool $key $value }}{{ end -}}
   {{- $_ := set $pools $name $pool -}}
 {{- end -}}

@@ -2,6 +2,7 @@
 {{- $scaling := $pool.autoscaling | default dict }}
 {{- if $scaling.enabled }}
 {{- $metadata := include "operator.metadata" (list $ $pool.component (print "-" $pool.component)) | fromYaml }}
+{{- $resources := $pool.resources | default dict }}
 {{- $least := $scaling.minReplicas | default 1 | int }}
 {{- $most := $scaling.maxReplicas | default 4 | int }}
 {{- if gt $least $most }}
@@ -23,7 +24,7 @@ spec:
       containerResource:
         container: triton
         name: cpu
-        {{- if or (dig "requests" "cpu" "" $pool.resources) (dig "limits" "cpu" "" $pool.resources) }}
+        {{- if or (dig "requests" "cpu" "" $resources) (dig "limits" "cpu" "" $resources) }}
         target: {type: Utilization, averageUtilization: 80}
         {{- else }}
         target: {type: AverageValue, averageValue: 800m} # a utilization needs a request

@@ -1,12 +1,14 @@
 """Exports a torch module or program as an ONNX file that Triton's runtime loads."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from onnxscript import ir
 from torch.utils import _pytree
 
 from triton_operator.conversion.checkpoint_choice import OWN_EXPORT
@@ -17,6 +19,10 @@ from triton_operator.inspection.samples import Array
 MODEL = "model.onnx"
 # The oldest Triton that the chart supports reads up to opset 22 and IR version 10, which torch writes.
 _OPSET = 20
+# Writing weights into the file itself takes memory for three more copies of them.
+_MAX_INLINE_WEIGHTS = 128 << 20
+# A weight that starts at such an offset can be mapped, and need not be read.
+_ALIGNMENT = 64 << 10
 T = TypeVar("T")
 
 
@@ -48,7 +54,7 @@ def save(
     outputs: Sequence[str],
     amend: Callable[[Any], None] = lambda graph: None,
 ) -> Any:
-    """Writes the file, with its weights beside it if they are over 1.5 GB. Gives the graph."""
+    """Writes the file, with its weights beside it if they are large. Gives the graph."""
     exported = _onnx_of(program, inputs, outputs)
     graph = exported.model.graph
     for node in graph.all_nodes():
@@ -56,8 +62,29 @@ def save(
     graph.metadata_props.clear()
     amend(graph)
     _free_names(graph)
-    exported.save(path)
+    if sum(each.const_value.nbytes for each in graph.initializers.values()) > _MAX_INLINE_WEIGHTS:
+        _move_weights(graph, path.with_name(f"{path.name}.data"))
+    ir.save(exported.model, path)
     return graph
+
+
+def _move_weights(graph: Any, path: Path) -> None:
+    """The library's own writer renames a file between folders, which the sandbox does not allow."""
+    with path.open("wb") as file:
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if tensor.nbytes >= _ALIGNMENT:
+                offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+                file.write(tensor.tobytes())
+                value.const_value = ir.ExternalTensor(
+                    path.name,
+                    offset,
+                    tensor.nbytes,
+                    tensor.dtype,
+                    shape=tensor.shape,
+                    name=value.name,
+                    base_dir=path.parent,
+                )
 
 
 def _free_names(graph: Any) -> None:

@@ -73,8 +73,8 @@ class Item:
     """The models to load first."""
     retained: bool = False
     """Its resource is gone, so only the operator's volume knows of it."""
-    spec: str = ""
-    """Changes with the spec, whose tests may now pass."""
+    checks: str = ""
+    """Changes when its tests are to be run again."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Listing:
     """Changes when the operator's volume is wiped."""
     offered: dict[str, Item]
     held: tuple[str, ...] = ()
-    """Models that the operator has no files of. A mirror keeps what it has of them."""
+    """Models that the operator has no files of, or that are leaving the pool. A mirror keeps what it has of them."""
     orders: dict[str, str] = field(default_factory=dict)
     """By model, the ID of the order that stands."""
     unserved: tuple[str, ...] = ()

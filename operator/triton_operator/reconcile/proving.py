@@ -50,7 +50,9 @@ class Prover:
                     raise
                 change = alone  # with no other version to load, it goes in with its config in one step
                 judges.roll_out(change.target, env.publisher.tests, proven=True)
-        mirrors.catalog.note_tests(env.store.name, change.target.identity, env.publisher.tests)
+        mirrors.catalog.note_tests(
+            env.store.name, change.target, env.publisher.tests, self.resource.metadata.requested_at
+        )
         return change
 
     def _try_out(self, prepared: Prepared, judges: Judges | None) -> tuple[Change, bool]:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from triton_operator.api.resource import TritonModel
+from triton_operator.api.spec import DEFAULT_POOL
 from triton_operator.cancellation import Cancellation, Cancelled
 from triton_operator.errors import ModelError, StallingError
 from triton_operator.reconcile import ownership
@@ -22,6 +23,7 @@ from triton_operator.repository import network_folders
 from triton_operator.repository.record import Record, Revision, spec_digest
 from triton_operator.repository.survey import compare
 from triton_operator.serving.count import Counted, ReplicaCount, sum_up
+from triton_operator.serving.errors import pending
 
 _CHECK_SECONDS = 1.0
 
@@ -85,7 +87,7 @@ def kept_loaded(
     resource: TritonModel, env: Environment, seen: Observation | None, status: InterimStatus | None = None
 ) -> Iterator[None]:
     """Reloads replicas that lose the model, from a thread, during slow work that leaves its directory alone."""
-    if not env.runtime.fleet or (seen and (seen.drift or not seen.current)):
+    if not (env.runtime.fleet or env.runtime.mirrors) or (seen and (seen.drift or not seen.current)):
         yield
         return
     over = Cancellation()
@@ -129,14 +131,18 @@ def _converge(
     *,
     load: bool,
 ) -> ReplicaCount:
+    fleet, mirrors, started = env.runtime.fleet, env.runtime.mirrors, time.monotonic()
     wanted = env.publisher.expectation(revision)
     if revision.spec_digest != spec_digest(resource.spec):  # the tests were written for another revision
         wanted = replace(wanted, tests=())
-    fleet, mirrors, started = env.runtime.fleet, env.runtime.mirrors, time.monotonic()
-    if mirrors:
-        mirrors.catalog.note_tests(env.store.name, revision.identity, wanted.tests)
+    elif mirrors:
+        mirrors.catalog.note_tests(env.store.name, revision, wanted.tests, resource.metadata.requested_at)
     others = mirrors.survey(env.store.name, revision) if mirrors else {}
     count = fleet.converge(wanted, cancel, load=load, others=others) if fleet else sum_up(others)
+    # Each pool that is named has clients of its own.
+    idle = mirrors.idle_pools(revision.pools) - {DEFAULT_POOL if fleet else ""} if mirrors else None
+    if idle and not count.problem:
+        count = replace(count, problem=pending(f"No replica of the pool {min(idle)} takes traffic"))
     if count.reloaded:
         message = f"loaded version {revision.number} on {', '.join(count.reloaded)}, which did not serve it"
         env.log.write("rollout", message, time.monotonic() - started)

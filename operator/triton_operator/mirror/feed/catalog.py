@@ -15,6 +15,7 @@ from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.inspection.npz import AnyTest
 from triton_operator.mirror.messages import Item, Offer
 from triton_operator.repository import files
+from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import Files, Record, Revision
 from triton_operator.repository.volume import Volume
 
@@ -26,6 +27,12 @@ class _Entry:
     item: Item
     pools: frozenset[str]
     members: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Tests:
+    typed: tuple[ModelTest, ...] = ()
+    checks: str = ""
 
 
 def offer_of(revision: Revision, tests: Iterable[ModelTest], *roots: Path) -> Offer:
@@ -49,7 +56,7 @@ class Catalog:
         self._lock = threading.RLock()
         self._entries: dict[str, _Entry] = {}
         self._pools: dict[str, frozenset[str]] | None = None
-        self._tests: dict[str, tuple[str, tuple[ModelTest, ...]]] = {}
+        self._tests: dict[str, dict[tuple[str, str], _Tests]] = {}
         self._files = lru_cache(_CACHED_FILE_LISTS)(self._read_files)
         self.volume_id = ""
         volume.on_record, volume.on_takeover = self._note, self._read_all
@@ -79,17 +86,26 @@ class Catalog:
                     "spec.pools of either.",
                 )
 
-    def note_tests(self, model: str, identity: str, tests: Iterable[AnyTest]) -> None:
+    def note_tests(
+        self, model: str, revision: Revision, tests: Iterable[AnyTest], requested_at: str | None
+    ) -> None:
         """Remembers the typed tests that a mirror is to run when it loads this revision. The volume has none."""
-        self._tests[model] = identity, tuple(test for test in tests if isinstance(test, ModelTest))
+        typed = tuple(test for test in tests if isinstance(test, ModelTest))
+        noted = _Tests(typed, hash_value([repr(typed), requested_at])[:8] if typed or requested_at else "")
+        with self._lock:
+            known = dict(self._tests.get(model, {}))
+            before = known.pop(key := (revision.identity, revision.spec_digest), _Tests())
+            # The other is the published revision, or the change to it.
+            self._tests[model] = dict([*known.items(), (key, noted)][-2:])
+        if before != noted:
+            self._note(model, self._volume.store(model).read())
+
+    def _tests_of(self, model: str, revision: Revision) -> _Tests:
+        return self._tests.get(model, {}).get((revision.identity, revision.spec_digest), _Tests())
 
     def offer(self, model: str) -> Offer | None:
-        if not (revision := self._revision(model)):
-            return None
-        identity, tests = self._tests.get(model, ("", ()))
-        return offer_of(
-            revision, tests if identity == revision.identity else (), self._volume.store(model).live
-        )
+        revision, live = self._revision(model), self._volume.store(model).live
+        return offer_of(revision, self._tests_of(model, revision).typed, live) if revision else None
 
     def files(self, model: str) -> Files:
         entry = self._entries.get(model)
@@ -128,9 +144,8 @@ class Catalog:
         revision = current or self._volume.store(model).retained()
         if not (revision and revision.versions):
             return None
-        item = Item(
-            revision.identity, (*revision.members, *revision.callees), not current, revision.spec_digest[:8]
-        )
+        checks = self._tests_of(model, revision).checks
+        item = Item(revision.identity, (*revision.members, *revision.callees), not current, checks)
         return _Entry(item, self.named_pools(revision.pools), revision.members)
 
     def _note(self, model: str, record: Record | None) -> None:

@@ -61,6 +61,9 @@ class Mirrors:
     def known_pools(self) -> frozenset[str]:
         return frozenset([*self._urls, *(mirror.pool for mirror in self.roster.mirrors())])
 
+    def idle_pools(self, pools: Collection[str]) -> set[str]:
+        return set(pools) - {mirror.pool for mirror in self.roster.mirrors() if mirror.takes_traffic}
+
     def url_for(self, pools: Collection[str]) -> str | None:
         return next(filter(None, map(self._urls.get, pools or [DEFAULT_POOL])), None)
 
@@ -156,16 +159,17 @@ class _View:
             )
         offered, served = self._pools[mirror.pool]
         present = mirror.served if mirror.takes_traffic else mirror.served | served
-        leaving = {name: self._items[name][0] for name in present - offered.keys() if self._is_moving(name)}
+        # Held, not offered: the move may come with a change that this pool has not tried.
+        leaving = set(filter(self._is_moving, present - offered.keys()))
         shared = self._shared if mirror.pool == DEFAULT_POOL else frozenset()
-        held = (self._claimed | shared) - self._items.keys()
+        held = leaving.union((self._claimed | shared) - self._items.keys())
         failed = {name for name, each in mirror.report.models.items() if each.problem and not each.served}
         return Listing(
             self._volume,
-            offered | leaving,
+            offered,
             tuple(sorted(held)),
             {model: each.order.id for (name, model), each in self._orders.items() if name == mirror.name},
-            tuple(sorted({*offered, *leaving, *held} - served - shared)),
+            tuple(sorted({*offered, *held} - served - shared)),
             any(
                 each.pool == mirror.pool
                 and failed & offered.keys() & each.served

@@ -140,7 +140,7 @@ class Pass:
                 record = self._update(record, self._feed.offer(self._store.name), proven=True)
         finally:
             # Also after a failure: the old version must go on serving, on a Triton that has restarted too.
-            failure = self._keep_loaded()
+            failure = self._keep_loaded(wish)
         if failure:
             raise failure
         if not order and self._store.staging.exists():
@@ -247,15 +247,18 @@ class Pass:
         if lacking := sorted(name for name in models if not self._volume.store(name).exists()):
             raise pending(f"It does not have {', '.join(lacking)} yet")
 
-    def _keep_loaded(self) -> ModelError | None:
-        """Has Triton load the verified revision, if its files are intact. Gives why it does not serve it."""
-        record = self._store.read()
+    def _keep_loaded(self, wish: Wish) -> ModelError | None:
+        """Has Triton load and test the revision, if it is intact. Gives why it does not serve it."""
+        record, offer = self._store.read(), None
         if not (record and record.current) or record.rollout or self._damaged:
             return None
         network_folders.provide(self._store, record.current, self._cancel)
-        return self._fleet.converge(
-            self._publisher().expectation(record.current), self._cancel, load=True
-        ).problem
+        untested = self._store.name not in self._fleet.replicas[0].confirmed
+        if untested and wish.item and wish.item.checks and wish.identity == record.current.identity:
+            with suppress(ModelError):  # with the operator down, it serves untested
+                offer = self._feed.offer(self._store.name)
+        wanted = self._publisher(offer).expectation(record.current)
+        return self._fleet.converge(wanted, self._cancel, load=True).problem
 
     def _served(self) -> str | None:
         record = self._store.read()
@@ -263,6 +266,8 @@ class Pass:
         if not (record and current):
             return None
         replica = self._fleet.replicas[0]
+        if self._store.name in replica.failing:
+            return None
         if record.rollout:  # whichever of the two versions answers
             return current.identity if replica.ready_versions(self._store.name) else None
         return current.identity if loading.serves(replica, self._publisher().expectation(current)) else None

@@ -1,5 +1,4 @@
-"""The running mirror: one thread hears the feed, one reports to it, and the main loop starts a pass for each model
-that is due.
+"""The running mirror, which starts a pass for each model that is due, and reports how they fare.
 
 A model is due when the operator wants something else of it, when Triton has begun or ceased to serve it, and
 every so often, which is how damage to the volume is found and a failure retried.
@@ -16,10 +15,11 @@ from dataclasses import dataclass, field, replace
 
 from triton_operator.api.spec import is_model_name
 from triton_operator.cancellation import Cancellation, Cancelled
-from triton_operator.errors import ModelError, Reason
+from triton_operator.errors import Reason
 from triton_operator.health import Health
 from triton_operator.mirror.messages import Holding, Listing, Problem, Report, Result
-from triton_operator.mirror.sidecar.client import Feed, Forgotten
+from triton_operator.mirror.sidecar.client import Feed
+from triton_operator.mirror.sidecar.link import Link
 from triton_operator.mirror.sidecar.passes import Pass, Wish
 from triton_operator.mirror.sidecar.readiness import why_not_ready
 from triton_operator.repository.network_folders import model_of
@@ -33,15 +33,12 @@ from triton_operator.sources.remote import downloaded_bytes
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
-_RECONNECT_SECONDS = 0.5
 _STALL_SECONDS = 180.0
 _MAX_PASSES = 8
 CHECK_SECONDS = 5.0
 _CHECKS_PER_SECOND = 20
 # A load may be repeated at no cost to clients. A failed test shows them wrong answers until it is withdrawn.
 _LONGEST_DELAY, _DELAY_AFTER_TEST = 60.0, 3600.0
-# A report lists every model, so the more there are, the longer it waits for further changes.
-_REPORT_SECONDS_PER_MODEL = 0.001
 
 
 @dataclass
@@ -62,25 +59,20 @@ class Sidecar:
         self._complete = volume.state / "complete"
         """Says that this volume has once held all the models of the pool that it names."""
         self._lock = threading.Lock()
-        self._wake, self._reportable = threading.Event(), threading.Event()
+        self._wake = threading.Event()
         self._models: dict[str, _Model] = {}
         self._listing: Listing | None = None
-        self._offline: str | None = None
         self._unreachable: str | None = "Triton has not been asked yet"
         self._loaded: set[tuple[str, int]] = set()
         self._gave_way = False
-        self._report = Report(pool, feed.instance)
+        self.link = Link(feed, Report(pool, feed.instance), self._take)
         self.health = Health(_STALL_SECONDS)
 
     def run(self, stop: Cancellation) -> None:
         self._find_models()
         self._look_at_triton()
-        threads = [
-            threading.Thread(target=work, args=(stop,), daemon=True)
-            for work in (self._send_reports, self._hear, self._sweep)
-        ]
-        for thread in threads:
-            thread.start()
+        self.link.open()
+        threading.Thread(target=self._sweep, args=(stop,), name="sweep", daemon=True).start()
         looked = time.monotonic()
         while not stop.cancelled:
             self.health.beat()
@@ -93,13 +85,11 @@ class Sidecar:
                 self._update_report()
             self._wake.wait(_TICK_SECONDS / 4)
             self._wake.clear()
-        for model in self._models.values():
-            if model.running:
-                model.running.cancel(resumable=True)
-        self._reportable.set()
-        threads[0].join(_TICK_SECONDS)
-        with suppress(ModelError):
-            self._feed.leave()
+        with self._lock:
+            for model in self._models.values():
+                if model.running:
+                    model.running.cancel(resumable=True)
+        self.link.close()
 
     def metrics(self) -> bytes:
         return f"triton_operator_mirror_downloaded_bytes_total {downloaded_bytes()}\n".encode()
@@ -111,32 +101,6 @@ class Sidecar:
             # A restart is how a person asks for another try of a model that killed the server.
             self._volume.store(name).attempts.unlink(missing_ok=True)
 
-    def _hear(self, stop: Cancellation) -> None:
-        while not stop.cancelled:
-            try:
-                try:
-                    listing = self._feed.next_listing()
-                except Forgotten:
-                    if not stop.cancelled:
-                        self._feed.report(self._report)
-                        self._reportable.set()  # a newer one may have overtaken it
-                    continue
-            except ModelError as error:
-                self._note_offline(error.message)
-                time.sleep(_RECONNECT_SECONDS)
-                continue
-            if listing:
-                self._take(listing)
-            self._note_offline(None)
-
-    def _note_offline(self, cause: str | None) -> None:
-        if cause != self._offline:
-            logger.log(
-                logging.WARNING if cause else logging.INFO, "%s", cause or "The operator answers again."
-            )
-        self._offline = cause
-        self._wake.set()
-
     def _take(self, listing: Listing | None, found: Iterable[str] = ()) -> None:
         """Says of each model what the listing, or else the last one, wants of it."""
         with self._lock:
@@ -147,21 +111,17 @@ class Sidecar:
                 model = self._models.setdefault(name, _Model())
                 wish = Wish(listing.offered.get(name), listing.orders.get(name), name in held, listing.volume)
                 if wish != model.wish:
-                    outdated = model.wish.item != wish.item or model.wish.order not in (None, wish.order)
+                    outdated = model.wish.identity != wish.identity or model.wish.order not in (
+                        None,
+                        wish.order,
+                    )
                     if model.running and outdated:
                         model.running.cancel()
+                    if wish.item and model.wish.item and wish.item.checks != model.wish.item.checks:
+                        self._fleet.forget(name)
                     model.wish, model.due, model.failures = wish, 0, 0
             self._listing = listing
-
-    def _send_reports(self, stop: Cancellation) -> None:
-        while self._reportable.wait() and not stop.cancelled:
-            self._reportable.clear()
-            try:
-                self._feed.report(self._report)
-            except ModelError:
-                self._reportable.set()
-                time.sleep(_RECONNECT_SECONDS)
-            time.sleep(len(self._models) * _REPORT_SECONDS_PER_MODEL)
+        self._wake.set()
 
     def _sweep(self, stop: Cancellation) -> None:
         with suppress(Cancelled):
@@ -185,6 +145,7 @@ class Sidecar:
                 self._unreachable = str(error)
                 if isinstance(error, Down):  # One that is only slow must not lose its traffic.
                     self.health.not_ready, self._loaded = self._unreachable, set()
+                    self._replica.confirmed.clear()
                     for model in self._models.values():
                         model.holding, model.passes = replace(model.holding, served=None), 0
             return
@@ -202,7 +163,7 @@ class Sidecar:
             self._loaded, self._unreachable = loaded, None
 
     def _start_passes(self) -> None:
-        if self._listing is None and not self._offline:
+        if self._listing is None and not self.link.offline:
             return  # an unfinished rollout is withdrawn only if the operator cannot say that it is wanted
         now = time.monotonic()
         running = {name for name, model in self._models.items() if model.running}
@@ -258,7 +219,7 @@ class Sidecar:
         problem = model.holding.problem
         if not problem:
             return CHECK_SECONDS + len(self._models) / _CHECKS_PER_SECOND
-        if problem.reason is Reason.TEST_FAILED:
+        if problem.reason is Reason.TEST_FAILED and not self.health.not_ready:
             return _DELAY_AFTER_TEST
         return min(2.0 ** min(model.failures - 1, 20), _LONGEST_DELAY)
 
@@ -266,14 +227,14 @@ class Sidecar:
         was_ready = not self.health.not_ready
         if self._unreachable:
             why = None if was_ready else self._unreachable
-        elif self._listing and not self._offline:
+        elif self._listing and not self.link.offline:
             holdings = {name: model.holding for name, model in self._models.items()}
             why = why_not_ready(self._listing, holdings, was_ready=was_ready)
             self._gave_way = bool(why) and self._listing.outdone
-        elif was_ready or (self._offline and self._can_serve_alone()):
+        elif was_ready or (self.link.offline and self._can_serve_alone()):
             why = None
         else:
-            why = self._offline or "Waiting for the operator"
+            why = self.link.offline or "Waiting for the operator"
         if why != self.health.not_ready:
             logger.info("%s", f"Not ready: {why}" if why else "Ready.")
         if not (why or was_ready):
@@ -291,9 +252,5 @@ class Sidecar:
     def _update_report(self) -> None:
         models = {name: model.holding for name, model in self._models.items()}
         polls = self._replica.commanded is False
-        report = Report(
-            self._pool, self._feed.instance, not self.health.not_ready, self._unreachable, polls, models
-        )
-        if report != self._report:
-            self._report = report
-            self._reportable.set()
+        ready = not self.health.not_ready
+        self.link.report(Report(self._pool, self._feed.instance, ready, self._unreachable, polls, models))
