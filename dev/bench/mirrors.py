@@ -42,18 +42,22 @@ def _new_replica(bench: Bench) -> None:
     bench.bucket.put("large/1/weights.bin", weights)
     weights.unlink()
     library = custom.build(bench.folder / custom.LIBRARY, 2).read_bytes()
-    uri = upload(bench.bucket, "large", {"config.pbtxt": custom.CONFIG.encode(), custom.LIBRARY: library})
+    files = {"config.pbtxt": custom.CONFIG.encode(), custom.LIBRARY: library, "1/notes": b""}
+    uri = upload(bench.bucket, "large", files)
     bench.namespace(space)
     bench.create(space, "large", uri)
+    # It is loaded first, so that gRPC's memory is in use during the pull.
+    bench.create(space, "small", upload(bench.bucket, "small", files))
     with bench.operator(space) as operator:
-        until_ready(operator, 1)
+        until_ready(operator, 2)
     rclone = Job(bench.minio, bench.minio.endpoint, uri.rstrip("/"), bench.folder / "target")
     volume, ours, theirs, peaks = bench.folder / "replica", [], [], []
     with bench.operator(space, feed.flags), Triton(volume / "repository", bench.folder / "triton") as triton:
         for _ in range(_REPEATS):
             rclone.clear()
             theirs.append(rclone.run("rclone").seconds)
-            triton.unload("large")
+            for name in ("large", "small"):
+                triton.unload(name)
             shutil.rmtree(volume)
             triton.repository.mkdir(parents=True)
             rclone.clear()

@@ -28,8 +28,6 @@ from triton_operator.sources.workdir import make_folders, prune
 __all__ = ["downloaded_bytes", "fetch", "fetch_from", "fetch_some"]
 
 _OBJECTS, _UNPACKED, _JOURNAL, _RECEIPT = "objects", "unpacked", "journal", "receipt"
-# Small files wait on latency. Large ones fill the link with fewer lanes.
-_LANES_FOR_LARGE_FILES = 16
 
 
 def fetch(
@@ -141,7 +139,7 @@ def _download(
             return [*following, *(partial(start, file) for file in waiting.values())]
 
         transfer.advance(0)
-        width = _LANES_FOR_LARGE_FILES if total > len(names) * MIB else lanes.MAX_LANES
+        width = store.lanes_for_large_files if total > len(names) * MIB else lanes.MAX_LANES
         lanes.run([begin], width, store.client.abort, cancel)
     return SourceTree(
         root, {name: transfer.entries[name] for name in names}, listing.folders, listing.single_object

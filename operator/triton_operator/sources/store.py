@@ -86,6 +86,8 @@ class Store(ABC):
     """Which of the fields that only some stores have it takes."""
     immutable: ClassVar[bool] = False
     """Its files are named by their content, so one that is missing has not merely changed."""
+    lanes_for_large_files: ClassVar[int] = 16
+    """Small files wait on latency. Large ones fill the link with fewer lanes."""
     permission: ClassVar[str] = "the right to read it"
 
     def __init__(

@@ -105,6 +105,7 @@ class FeedStore(Store):
     """One model's files in the feed, for the transfer that every store uses. No URI names it."""
 
     immutable = True
+    lanes_for_large_files = 4  # the feed is near, and each lane costs memory in every pod
 
     def __init__(self, feed: Feed, model: str) -> None:
         source = Source(uri=f"{feed.url}/v1/files/{model}")
