@@ -132,7 +132,9 @@ class Site:
         wrong = tally.keys() - failed.keys() - self.answers
         assert not wrong, f"wrong answers: {wrong}"
         assert not (failed and replica_stays_up), f"failed requests: {failed}"
-        wait_until(lambda: " failed: " not in self._tallies()[-1], 10, "requests to stop failing")
+        # A status can still say Ready just after a kill, and the kubelet then waits before it restarts Triton.
+        seconds = 10 if replica_stays_up else 60
+        wait_until(lambda: " failed: " not in self._tallies()[-1], seconds, "requests to stop failing")
 
     def await_answer(self, answer: str) -> None:
         """Waits for the client to get a model's new answer, after which the old one is wrong."""
