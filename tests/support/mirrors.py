@@ -41,6 +41,8 @@ class Pod:
         if self._stop:
             self._stop.cancel()
             self._thread.join()
+            # A real mirror's passes end with its process.
+            wait_until(lambda: not any(each.running for each in list(self.sidecar._models.values())))
             self.volume.close()
             self._stop = None
 
