@@ -369,6 +369,34 @@ def test_a_pickled_mlflow_module_is_served_unless_its_conversion_answers_otherwi
     assert triton.infer("m", {"features": np.tile(ROW, (5, 1))})["output"].tolist() == [[2, 4, 6]] * 5
 
 
+def test_a_size_that_a_conversion_does_not_hold_for_gets_an_error_and_no_wrong_answer(site, triton):
+    class Truncates(torch.nn.Module):
+        def forward(self, x):
+            return (x[:, :130] if x.shape[1] > 130 else x).sum(1, keepdim=True)
+
+    class PoolsFewRows(torch.nn.Module):
+        def forward(self, features):
+            return features.sum(0, keepdim=True) if features.shape[0] <= 5 else features.mean(0, keepdim=True)
+
+    axes = {0: torch.export.Dim("rows", max=4), 1: torch.export.Dim("length", min=101, max=130)}
+    site.bucket.put("net.pt2", exported(Truncates(), torch.ones(2, 110), dynamic_shapes=[axes]))
+    status = site.publish("m", site.bucket.uri("net.pt2"))
+    assert "axis 1 of x must have a size from 101 to 130" in " ".join(status.notes)
+    assert "dynamic_batching" in triton.config("m")
+    # Rows that do not affect each other are right in any number.
+    for rows, length in ((1, 101), (40, 130)):
+        answer = triton.infer("m", {"x": np.ones((rows, length), np.float32)})
+        assert answer["output"].tolist() == [[length]] * rows
+    for length in (100, 131):
+        with pytest.raises(InferenceError, match="axis 1 of x must have a size from 101 to 130"):
+            triton.infer("m", {"x": np.ones((1, length), np.float32)})
+
+    site.publish("pooled", site.upload("pooled", mlflow_folder(PoolsFewRows())))
+    assert triton.infer("pooled", {"features": np.tile(ROW, (5, 1))})["output"].tolist() == [[5, 10, 15]]
+    with pytest.raises(InferenceError, match="axis 0 of features must have a size of at most 5"):
+        triton.infer("pooled", {"features": np.tile(ROW, (6, 1))})
+
+
 def test_mlflows_torchscript_is_served_as_it_is(pipeline):
     files = mlflow_folder(None) | {"data/model.pth": torchscript_scaler(2)}
     status = pipeline.publish("m", pipeline.upload("m", files))

@@ -53,6 +53,7 @@ def save(
     inputs: Sequence[str],
     outputs: Sequence[str],
     amend: Callable[[Any], None] = lambda graph: None,
+    metadata: Mapping[str, str] = {},
 ) -> Any:
     """Writes the file, with its weights beside it if they are large. Gives the graph."""
     exported = _onnx_of(program, inputs, outputs)
@@ -60,6 +61,7 @@ def save(
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with which the same model would give other bytes elsewhere
     graph.metadata_props.clear()
+    exported.model.metadata_props.update(metadata)
     amend(graph)
     _free_names(graph)
     if sum(each.const_value.nbytes for each in graph.initializers.values()) > _MAX_INLINE_WEIGHTS:

@@ -1,6 +1,7 @@
 """Converts a torch.export archive, or the pickled module of an MLflow folder. It runs only in the sandbox."""
 
 import inspect
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,13 +14,14 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree
 
-from triton_operator.conversion import export
+from triton_operator.conversion import export, ranges
 from triton_operator.conversion.export import warm_up
 from triton_operator.conversion.proof import compare_runs, load_converted
 from triton_operator.conversion.recipe import Proven, Recipe, cannot_convert
 from triton_operator.formats.content import Content, content_of
 from triton_operator.inspection.failures import Rejected, cause
 from triton_operator.inspection.findings import VARIABLE, Example
+from triton_operator.inspection.onnx import EXPORTED_SHAPES
 from triton_operator.inspection.samples import Array, Shapes, sample
 from triton_operator.inspection.subject import Run, Subject, attempt, find_start
 from triton_operator.inspection.tensors import example_of
@@ -40,12 +42,20 @@ def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
     else:
         (program, original), kind = _export_pickle(recipe, root), "pickled module"
     tensors = _tensor_inputs(program)
-    export.save(program, out / export.MODEL, list(tensors), _output_names(program))
-
     examples = [
         example_of(name, value) for name, value in zip(tensors, _example_tensors(program), strict=True)
     ]
     subject = Subject(original, examples, find_start(original, examples))
+    limits = ranges.to_enforce(program, tensors, subject)
+    export.save(
+        program,
+        out / export.MODEL,
+        list(tensors),
+        _output_names(program),
+        lambda graph: ranges.enforce(graph, limits),
+        {EXPORTED_SHAPES: json.dumps(subject.shapes)} if limits else {},
+    )
+
     style = subject.finite_style() or subject.style
     sizes = list(dict.fromkeys(_other_sizes(program, list(tensors.values()), subject.shapes)))
     drawn = (subject.sample(shapes, style, seed) for seed, shapes in enumerate([*sizes, sizes[0]]))
@@ -54,7 +64,10 @@ def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
     shown = "; ".join(
         dict.fromkeys(", ".join(str(list(each.shape)) for each in inputs) for inputs in requests)
     )
-    return Proven(difference, (f"Converted the {kind} to ONNX, and compared the two on the shapes {shown}.",))
+    notes = [f"Converted the {kind} to ONNX, and compared the two on the shapes {shown}."]
+    if limits:
+        notes.append(f"The export holds only for some sizes, so {', and '.join(map(str, limits))}.")
+    return Proven(difference, tuple(notes))
 
 
 def _load(path: Path, load: Any) -> Any:
@@ -209,8 +222,7 @@ def _other_sizes(
     for step in _STEPS:
         chosen = {}
         for symbol, bounds in program.range_constraints.items():
-            least = 1 if bounds.lower <= 2 else bounds.lower  # torch states 2 for an axis that may be 1
-            chosen[symbol] = int(np.clip(start.get(symbol, 2) + step, float(least), float(bounds.upper)))
+            chosen[symbol] = int(np.clip(start.get(symbol, 2) + step, *ranges.limits_of(bounds)))
         yield tuple(
             tuple(axis if isinstance(axis, int) else int(axis.subs(chosen)) for axis in shape)
             for shape in axes

@@ -1,5 +1,6 @@
 """Inspects an ONNX model."""
 
+import json
 import mmap
 import re
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ from triton_operator.inspection.findings import VARIABLE, Batching, Example, Fin
 from triton_operator.inspection.probes import probe
 from triton_operator.inspection.samples import DTYPES, Array
 from triton_operator.inspection.subject import Run, Subject, find_start
+
+EXPORTED_SHAPES = "triton_operator_shapes"
+"""The metadata in which a conversion gives shapes that its file takes, if guesses may be out of its range."""
 
 _DATA_TYPES: dict[str, DataType] = {
     **{f"tensor({name.lower()})": name for name in DTYPES},
@@ -89,7 +93,7 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
     # An initializer that is listed as an input has a default, which is what the probes run with.
     optional = tuple(node.name for node in session.get_overridable_initializers())
     examples, hints = ([each for each in given if each.name not in optional] for given in (examples, hints))
-    run, chosen, used_hints = runner(loaded), _examples(inputs, examples), False
+    run, chosen, used_hints = runner(loaded), _examples(_as_exported(loaded, inputs), examples), False
     try:
         start = find_start(run, chosen)
     except StallingError:
@@ -124,6 +128,13 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
 
 def examples_for(loaded: Loaded, given: Sequence[Example]) -> list[Example]:
     return _examples(list(map(_port, loaded.session.get_inputs())), given)
+
+
+def _as_exported(loaded: Loaded, inputs: Sequence[Port]) -> Sequence[Port]:
+    shapes = json.loads(loaded.session.get_modelmeta().custom_metadata_map.get(EXPORTED_SHAPES, "[]"))
+    if len(shapes) != len(inputs):
+        return inputs
+    return [replace(port, shape=tuple(shape) or (1,)) for port, shape in zip(inputs, shapes, strict=True)]
 
 
 def _in_training_mode(path: Path) -> bool:
