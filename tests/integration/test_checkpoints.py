@@ -374,27 +374,55 @@ def test_a_size_that_a_conversion_does_not_hold_for_gets_an_error_and_no_wrong_a
         def forward(self, x):
             return (x[:, :130] if x.shape[1] > 130 else x).sum(1, keepdim=True)
 
-    class PoolsFewRows(torch.nn.Module):
+    class CentresManyRows(torch.nn.Module):
         def forward(self, features):
-            return features.sum(0, keepdim=True) if features.shape[0] <= 5 else features.mean(0, keepdim=True)
+            return features * 2 if features.shape[0] <= 20 else features - features.mean(0)
+
+    class TakesThree(torch.nn.Module):
+        def forward(self, features):
+            return features * (2 if features.shape[1] == 3 else 5)
 
     axes = {0: torch.export.Dim("rows", max=4), 1: torch.export.Dim("length", min=101, max=130)}
     site.bucket.put("net.pt2", exported(Truncates(), torch.ones(2, 110), dynamic_shapes=[axes]))
-    status = site.publish("m", site.bucket.uri("net.pt2"))
-    assert "axis 1 of x must have a size from 101 to 130" in " ".join(status.notes)
+    uri, lengths = site.bucket.uri("net.pt2"), "axis 1 of x must be at least 101 and at most 130"
+    assert "exported for at most 4" in message(site.apply("m", uri, config={"maxBatchSize": 5}))
+    assert lengths in " ".join(site.publish("m", uri, config={"maxBatchSize": 4}).notes)
     assert "dynamic_batching" in triton.config("m")
-    # Rows that do not affect each other are right in any number.
-    for rows, length in ((1, 101), (40, 130)):
+    for rows, length in ((1, 101), (4, 130)):
         answer = triton.infer("m", {"x": np.ones((rows, length), np.float32)})
         assert answer["output"].tolist() == [[length]] * rows
     for length in (100, 131):
-        with pytest.raises(InferenceError, match="axis 1 of x must have a size from 101 to 130"):
+        with pytest.raises(InferenceError, match=lengths):
             triton.infer("m", {"x": np.ones((1, length), np.float32)})
 
-    site.publish("pooled", site.upload("pooled", mlflow_folder(PoolsFewRows())))
-    assert triton.infer("pooled", {"features": np.tile(ROW, (5, 1))})["output"].tolist() == [[5, 10, 15]]
-    with pytest.raises(InferenceError, match="axis 0 of features must have a size of at most 5"):
-        triton.infer("pooled", {"features": np.tile(ROW, (6, 1))})
+    site.publish("rows", site.upload("rows", mlflow_folder(CentresManyRows())))
+    assert triton.infer("rows", {"features": np.tile(ROW, (20, 1))})["output"].tolist() == [[2, 4, 6]] * 20
+    with pytest.raises(InferenceError, match="must be <= 20"):
+        triton.infer("rows", {"features": np.tile(ROW, (21, 1))})
+
+    uri = site.upload("three", mlflow_folder(TakesThree(), signature=False))
+    site.publish("three", uri, exampleInputs=[{"name": "features", "dataType": "FP32", "shape": [1, 3]}])
+    assert triton.config("three")["input"][0]["dims"] == [3]
+
+
+def test_an_exported_program_may_have_a_scalar_an_empty_axis_and_a_derived_one(site, triton):
+    class Net(torch.nn.Module):
+        def forward(self, past, x, factor):
+            return torch.cat([past, x], 1).sum(1, keepdim=True) * factor
+
+    rows, past, k = (torch.export.Dim(name, max=8) for name in ("rows", "past", "k"))
+    arguments = torch.ones(2, 3), torch.ones(2, 7), torch.tensor(2.0)
+    shapes = [{0: rows, 1: past}, {0: rows, 1: 2 * k + 1}, None]
+    site.bucket.put("net.pt2", exported(Net(), *arguments, dynamic_shapes=shapes))
+    site.publish("m", site.bucket.uri("net.pt2"))
+
+    def ask(past, length):
+        sizes = {"past": (1, past), "x": (1, length), "factor": (1,)}
+        return triton.infer("m", {name: np.ones(size, np.float32) for name, size in sizes.items()})["output"]
+
+    assert (ask(0, 5).tolist(), ask(8, 17).tolist()) == ([[5]], [[25]])
+    with pytest.raises(InferenceError, match="axis 1 of x must be at most 17 and a multiple of 2 plus 1"):
+        ask(1, 6)
 
 
 def test_mlflows_torchscript_is_served_as_it_is(pipeline):

@@ -62,12 +62,19 @@ def save(
         node.metadata_props.clear()  # stack traces, with which the same model would give other bytes elsewhere
     graph.metadata_props.clear()
     exported.model.metadata_props.update(metadata)
+    _fix_constant_axes(graph)
     amend(graph)
     _free_names(graph)
     if sum(each.const_value.nbytes for each in graph.initializers.values()) > _MAX_INLINE_WEIGHTS:
         _move_weights(graph, path.with_name(f"{path.name}.data"))
     ir.save(exported.model, path)
     return graph
+
+
+def _fix_constant_axes(graph: Any) -> None:
+    """An axis that torch found to be fixed at 3 is written as a variable one, with the name "3"."""
+    for value in (each for each in (*graph.inputs, *graph.outputs) if each.shape is not None):
+        value.shape = ir.Shape([int(str(size)) if str(size).isdigit() else size for size in value.shape])
 
 
 def _move_weights(graph: Any, path: Path) -> None:

@@ -1,7 +1,6 @@
 """Converts a torch.export archive, or the pickled module of an MLflow folder. It runs only in the sandbox."""
 
 import inspect
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -21,7 +20,7 @@ from triton_operator.conversion.recipe import Proven, Recipe, cannot_convert
 from triton_operator.formats.content import Content, content_of
 from triton_operator.inspection.failures import Rejected, cause
 from triton_operator.inspection.findings import VARIABLE, Example
-from triton_operator.inspection.onnx import EXPORTED_SHAPES
+from triton_operator.inspection.onnx import Exported
 from triton_operator.inspection.samples import Array, Shapes, sample
 from triton_operator.inspection.subject import Run, Subject, attempt, find_start
 from triton_operator.inspection.tensors import example_of
@@ -38,6 +37,7 @@ def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
     path = root / recipe.path
     if content_of(path) is Content.EXPORTED_PROGRAM:
         program, kind = _load(path, lambda: torch.export.load(path)), "torch.export archive"
+        _forget_derived_ranges(program)
         original = _runner(program)
     else:
         (program, original), kind = _export_pickle(recipe, root), "pickled module"
@@ -46,14 +46,14 @@ def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
         example_of(name, value) for name, value in zip(tensors, _example_tensors(program), strict=True)
     ]
     subject = Subject(original, examples, find_start(original, examples))
-    limits = ranges.to_enforce(program, tensors, subject)
+    limits = list(ranges.stated(program, tensors))
     export.save(
         program,
         out / export.MODEL,
         list(tensors),
         _output_names(program),
         lambda graph: ranges.enforce(graph, limits),
-        {EXPORTED_SHAPES: json.dumps(subject.shapes)} if limits else {},
+        Exported(subject.shapes, ranges.most_rows(limits)).as_metadata() if limits else {},
     )
 
     style = subject.finite_style() or subject.style
@@ -66,7 +66,7 @@ def convert(recipe: Recipe, root: Path, out: Path, threads: int) -> Proven:
     )
     notes = [f"Converted the {kind} to ONNX, and compared the two on the shapes {shown}."]
     if limits:
-        notes.append(f"The export holds only for some sizes, so {', and '.join(map(str, limits))}.")
+        notes.append(f"The export holds only for some sizes: {'; '.join(map(str, limits))}.")
     return Proven(difference, tuple(notes))
 
 
@@ -83,6 +83,14 @@ def _load(path: Path, load: Any) -> Any:
             f"{path.name} does not load in torch {torch.__version__} on Python {sys.version.split()[0]}: "
             f"{cause(error)}. {fix} save it with torch.export.save."
         ) from error
+
+
+def _forget_derived_ranges(program: torch.export.ExportedProgram) -> None:
+    """Loading lists an axis such as 2 * k among the symbols, and the ONNX exporter fails on that."""
+    sizes: list[Any] = [size for tensor in _tensor_inputs(program).values() for size in tensor.shape]
+    for size in sizes:
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_Symbol:
+            size.node.shape_env.var_to_range.pop(size.node.expr, None)
 
 
 def _export_pickle(recipe: Recipe, root: Path) -> tuple[torch.export.ExportedProgram, Run]:
@@ -220,9 +228,11 @@ def _other_sizes(
         if getattr(axis, "is_Symbol", False)
     }
     for step in _STEPS:
-        chosen = {}
-        for symbol, bounds in program.range_constraints.items():
-            chosen[symbol] = int(np.clip(start.get(symbol, 2) + step, *ranges.limits_of(bounds)))
+        chosen = {
+            symbol: int(np.clip(max(start.get(symbol, 2) + step, 1), *ranges.limits_of(bounds)))
+            for symbol, bounds in program.range_constraints.items()
+            if symbol.is_Symbol
+        }
         yield tuple(
             tuple(axis if isinstance(axis, int) else int(axis.subs(chosen)) for axis in shape)
             for shape in axes

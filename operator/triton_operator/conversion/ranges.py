@@ -11,9 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from triton_operator.inspection.findings import MOST_ROWS, Batching
-from triton_operator.inspection.rows import judge_batching
-from triton_operator.inspection.subject import Subject
+from triton_operator.inspection.findings import MOST_ROWS
 
 _LARGEST = 2**62
 
@@ -22,61 +20,74 @@ _LARGEST = 2**62
 class Range:
     tensor: str
     axis: int
-    least: int
-    most: int
+    least: int = 0
+    most: int = _LARGEST
+    step: int = 1
+    remainder: int = 0
 
     def __str__(self) -> str:
-        sizes = f"from {self.least} to {self.most}"
-        if self.least == 1 or self.most == _LARGEST:
-            sizes = f"of at most {self.most}" if self.least == 1 else f"of at least {self.least}"
-        return f"axis {self.axis} of {self.tensor} must have a size {sizes}"
+        conditions = {
+            f"at least {self.least}": self.least,
+            f"at most {self.most}": self.most < _LARGEST,
+            f"a multiple of {self.step}" + f" plus {self.remainder}" * bool(self.remainder): self.step > 1,
+        }
+        return f"the size of axis {self.axis} of {self.tensor} must be " + " and ".join(
+            text for text, applies in conditions.items() if applies
+        )
 
 
 def limits_of(bounds: Any) -> tuple[int, int]:
-    """Gives the least and the most of one of torch's ranges, which states 2 for an axis that may be 1."""
-    return 1 if bounds.lower <= 2 else int(bounds.lower), int(min(bounds.upper, _LARGEST))
+    """Gives the least and the most of one of torch's ranges. Torch enforces no least of 2 or under."""
+    return 0 if bounds.lower <= 2 else int(bounds.lower), int(min(bounds.upper, _LARGEST))
 
 
-def to_enforce(
-    program: torch.export.ExportedProgram, tensors: Mapping[str, torch.Tensor], original: Subject
-) -> list[Range]:
-    """Leaves out the limit on rows that do not affect each other, as each is answered as if it were alone."""
-    ranges = [each for each in _stated(program, tensors) if (each.least, each.most) != (1, _LARGEST)]
-    if rows := [each.most for each in ranges if each.axis == 0]:
-        start = original.shapes, original.style
-        within = Subject(original.run, original.examples, start, min(*rows, MOST_ROWS))
-        if judge_batching(within, deterministic=True)[0] is Batching.SAFE:
-            return [each for each in ranges if each.axis]
-    return ranges
-
-
-def _stated(program: torch.export.ExportedProgram, tensors: Mapping[str, torch.Tensor]) -> Iterator[Range]:
+def stated(program: torch.export.ExportedProgram, tensors: Mapping[str, torch.Tensor]) -> Iterator[Range]:
+    """Gives the range of each variable axis that has one."""
     for name, tensor in tensors.items():
         for axis, size in enumerate(tensor.shape):
-            if isinstance(size, torch.SymInt) and size.node.expr in program.range_constraints:
-                yield Range(name, axis, *limits_of(program.range_constraints[size.node.expr]))
+            if isinstance(size, torch.SymInt) and (formula := size.node.expr) in program.range_constraints:
+                offset, multiple = formula.as_coeff_Add()  # torch allows only A * SYMBOL + B
+                step = int(multiple.as_coeff_Mul()[0])
+                found = Range(
+                    name, axis, *limits_of(program.range_constraints[formula]), step, int(offset) % step
+                )
+                if found != Range(name, axis):
+                    yield found
+
+
+def most_rows(ranges: Sequence[Range]) -> int:
+    return min([MOST_ROWS, *(each.most for each in ranges if each.axis == 0)])
 
 
 def enforce(graph: ir.Graph, ranges: Sequence[Range]) -> None:
-    """Reshapes each input to the nearest size in its range, which fails, by the node's name, for any other."""
+    """Reshapes each input to a size in its range, which fails, by the node's name, unless it has that size."""
     inputs = {value.name: value for value in graph.inputs}
     for number, each in enumerate(ranges):
-        value, uses = inputs[each.tensor], tuple(inputs[each.tensor].uses())
-        assert value.shape is not None
-        axes = range(len(value.shape))
-        least = ir.node("Constant", [], {"value_ints": [each.least * (axis == each.axis) for axis in axes]})
-        most = ir.node(
-            "Constant", [], {"value_ints": [each.most if axis == each.axis else _LARGEST for axis in axes]}
-        )
-        shape = ir.node("Shape", [value])
-        raised = ir.node("Max", [*shape.outputs, *least.outputs])
-        lowered = ir.node("Min", [*raised.outputs, *most.outputs])
-        checked = ir.node("Reshape", [value, *lowered.outputs], {"allowzero": 1}, name=str(each))
-        nodes = [least, most, shape, raised, lowered, checked]
+        value = inputs[each.tensor]
+        uses, nodes = tuple(value.uses()), _reshaping(value, each)
         for place, node in enumerate(nodes):
-            node.name = node.name or f"range.{number}.{place}"
-            node.outputs[0].name = f"range.{number}.{place}"
-        checked.outputs[0].type, checked.outputs[0].shape = value.type, value.shape
+            node.name = node.outputs[0].name = f"range.{number}.{place}"
+        nodes[-1].name, checked = str(each), nodes[-1].outputs[0]
+        checked.type, checked.shape = value.type, value.shape
         graph.insert_before(graph[0], nodes)
         for user, position in uses:
-            user.replace_input_with(position, checked.outputs[0])
+            user.replace_input_with(position, checked)
+
+
+def _reshaping(value: ir.Value, wanted: Range) -> list[ir.Node]:
+    nodes, free = [], Range(wanted.tensor, wanted.axis)
+    assert value.shape is not None
+    axes = [wanted if axis == wanted.axis else free for axis in range(len(value.shape))]
+
+    def add(operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        nodes.append(ir.node(operator, inputs, attributes))
+        return nodes[-1].outputs[0]
+
+    least, most, step, remainder = (
+        add("Constant", value_ints=[getattr(axis, field) for axis in axes])
+        for field in ("least", "most", "step", "remainder")
+    )
+    shape = add("Min", add("Max", add("Shape", value), least), most)
+    rounded_up = add("Add", shape, add("Mod", add("Sub", remainder, shape), step))
+    add("Reshape", value, rounded_up, allowzero=1)
+    return nodes

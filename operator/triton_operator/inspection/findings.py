@@ -73,6 +73,8 @@ class Findings:
     sample_shapes: tuple[tuple[int, ...], ...] = ()
     """The shapes of the inputs on which the model first ran."""
     max_rows: int = MOST_ROWS
+    limits_rows: bool = False
+    """The file itself fails on more than `max_rows`, which is otherwise only what was proven."""
     not_finite: str | None = None
     """Where NaN or infinity was found."""
     in_training_mode: bool = False

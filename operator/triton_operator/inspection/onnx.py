@@ -4,7 +4,7 @@ import json
 import mmap
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,10 @@ import onnxruntime  # type: ignore[import-untyped]
 from triton_operator.api.tensors import DataType
 from triton_operator.errors import Reason, StallingError, invalid_artifact
 from triton_operator.inspection.failures import CannotCheck, cause
-from triton_operator.inspection.findings import VARIABLE, Batching, Example, Findings, Naming, Port
+from triton_operator.inspection.findings import MOST_ROWS, VARIABLE, Batching, Example, Findings, Naming, Port
 from triton_operator.inspection.probes import probe
 from triton_operator.inspection.samples import DTYPES, Array
 from triton_operator.inspection.subject import Run, Subject, find_start
-
-EXPORTED_SHAPES = "triton_operator_shapes"
-"""The metadata in which a conversion gives shapes that its file takes, if guesses may be out of its range."""
 
 _DATA_TYPES: dict[str, DataType] = {
     **{f"tensor({name.lower()})": name for name in DTYPES},
@@ -34,6 +31,24 @@ _LACKING = re.compile(
 )
 # BatchNormalization's attribute training_mode = 1, as protobuf encodes it. The runtime does not show its graph.
 _TRAINING_MODE = b"\x0a\x0dtraining_mode\x18\x01"
+_EXPORTED = "triton_operator_exported"
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What a conversion says in a file that takes only some sizes, which guesses may miss."""
+
+    shapes: Sequence[Sequence[int]] = ()
+    most_rows: int = MOST_ROWS
+
+    def as_metadata(self) -> dict[str, str]:
+        return {_EXPORTED: json.dumps(asdict(self))}
+
+    def sized(self, inputs: Sequence[Port]) -> Sequence[Port]:
+        if len(self.shapes) != len(inputs):
+            return inputs
+        pairs = zip(inputs, self.shapes, strict=True)
+        return [replace(port, shape=tuple(shape) or (1,)) for port, shape in pairs]
 
 
 @dataclass(frozen=True)
@@ -93,7 +108,8 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
     # An initializer that is listed as an input has a default, which is what the probes run with.
     optional = tuple(node.name for node in session.get_overridable_initializers())
     examples, hints = ([each for each in given if each.name not in optional] for given in (examples, hints))
-    run, chosen, used_hints = runner(loaded), _examples(_as_exported(loaded, inputs), examples), False
+    exported = Exported(**json.loads(session.get_modelmeta().custom_metadata_map.get(_EXPORTED, "{}")))
+    run, chosen, used_hints = runner(loaded), _examples(exported.sized(inputs), examples), False
     try:
         start = find_start(run, chosen)
     except StallingError:
@@ -104,7 +120,7 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
     declared = [replace(example, shape=port.shape) for example, port in zip(chosen, inputs, strict=True)]
     fixed = [port.name for port in (*inputs, *outputs) if port.shape[:1] != (VARIABLE,)]
     findings = probe(
-        Subject(run, declared, start),
+        Subject(run, declared, start, exported.most_rows),
         [port.name for port in outputs],
         may_be_random=None,
         declared=True,
@@ -118,6 +134,7 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
             node.name for node in (*session.get_inputs(), *session.get_outputs()) if not node.shape
         ),
         fixed_axis=bool(fixed),
+        limits_rows=exported.most_rows < MOST_ROWS,
         gives_one_row=all(port.shape[0] == 1 for port in findings.outputs),
         naming=Naming.NAMES,
         used_hints=used_hints,
@@ -128,13 +145,6 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
 
 def examples_for(loaded: Loaded, given: Sequence[Example]) -> list[Example]:
     return _examples(list(map(_port, loaded.session.get_inputs())), given)
-
-
-def _as_exported(loaded: Loaded, inputs: Sequence[Port]) -> Sequence[Port]:
-    shapes = json.loads(loaded.session.get_modelmeta().custom_metadata_map.get(EXPORTED_SHAPES, "[]"))
-    if len(shapes) != len(inputs):
-        return inputs
-    return [replace(port, shape=tuple(shape) or (1,)) for port, shape in zip(inputs, shapes, strict=True)]
 
 
 def _in_training_mode(path: Path) -> bool:

@@ -93,6 +93,11 @@ def check_batching(config: ModelConfig, findings: Findings, way_out: str = "") -
             f"{findings.batching_evidence}. Callers would get errors or each other's values. "
             f"Set max_batch_size to 0 and list all inputs and outputs with whole shapes.{way_out}"
         )
+    if findings.limits_rows and size > findings.max_rows and config.HasField("dynamic_batching"):
+        raise invalid(
+            f"The config gathers up to {size} rows, but the model was exported for at most {findings.max_rows}, "
+            "so requests would fail under load. Lower max_batch_size, or export the model with a larger max."
+        )
 
 
 def inputs_differ_in_shape(config: ModelConfig, findings: Findings) -> bool:
