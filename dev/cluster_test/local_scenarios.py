@@ -7,10 +7,11 @@ from dev.process import wait_until
 
 # A container's first process ignores a SIGKILL from inside. The kernel's own, for CPU time, gets through.
 _KILL = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
+_SHARED = {"triton.enabled": "true", "triton.replicas": 2}
 
 
 def switch_to_local_volumes(site: Site) -> None:
-    site.helm("install", {"triton.enabled": "true", "triton.replicas": 2})
+    site.helm("install", _SHARED)
     site.start_client(*(site.ready(name, 2).url for name in deploy_both(site)))
     with site.traffic(), site.staying_ready("scaler"):
         site.change({"triton.storage": "Local"})
@@ -84,6 +85,15 @@ def drain_a_node_of_mirrors(site: Site) -> None:
         site.ready("scaler", 2)
 
 
+def switch_back_to_the_shared_volume(site: Site) -> None:
+    with site.traffic():
+        site.helm("upgrade", _SHARED)
+        site.settle()
+        site.ready("scaler", 2)
+    assert {each["name"] for pod in site.pods().values() for each in pod["spec"]["containers"]} == {"triton"}
+    update_scaler(site, 5)
+
+
 SCENARIOS = (
     switch_to_local_volumes,
     update_and_refuse_on_mirrors,
@@ -92,6 +102,7 @@ SCENARIOS = (
     stop_the_operator_of_mirrors,
     serve_a_pool_from_claims,
     drain_a_node_of_mirrors,
+    switch_back_to_the_shared_volume,
     scenarios.uninstall,
 )
 
