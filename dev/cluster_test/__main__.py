@@ -20,6 +20,7 @@ from dev.cluster_test.site import Site
 from dev.kubectl import Kubectl
 
 _PACKAGES = {"buildah": "buildah", "debootstrap": "debootstrap", "ip": "iproute2", "unshare": "util-linux"}
+_MAX_IMAGE_BYTES = 1_600_000_000
 _VERDICT, _IMAGES = "verdict", "images.json"
 _STORAGE = {"Shared": scenarios.SCENARIOS, "Local": local_scenarios.SCENARIOS}
 _BY_NAME = {scenario.__name__: scenario for group in _STORAGE.values() for scenario in group}
@@ -59,7 +60,10 @@ def run_scenarios(cluster: Kubectl, folder: Path, shared_class: str | None, args
 
 def on_own_nodes(folder: Path) -> str:
     _require_root()
-    (folder / _IMAGES).write_text(json.dumps({name: str(path) for name, path in images.build_all().items()}))
+    archives = images.build_all()
+    if (size := archives[f"{images.REPOSITORY}:current"].stat().st_size) >= _MAX_IMAGE_BYTES:
+        return f"FAILED: the operator's image has {size:,} bytes, and must stay under {_MAX_IMAGE_BYTES:,}"
+    (folder / _IMAGES).write_text(json.dumps({name: str(path) for name, path in archives.items()}))
     nodes.node_root()
     command = [sys.executable, "-m", "dev.cluster_test", f"--isolated={folder}", *sys.argv[1:]]
     if isolation.run_isolated(command, folder):
