@@ -13,7 +13,7 @@ def run(*command):
     return subprocess.run(command, cwd="/", check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installation_outside_the_checkout_does_the_main_job(site, start_triton, tmp_path, origin):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)

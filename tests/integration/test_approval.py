@@ -35,6 +35,7 @@ def previewed(fleet, pod, answer):
     return fleet.until("m", serves)
 
 
+@pytest.mark.slow
 def test_a_candidate_waits_on_every_replica_until_exactly_that_candidate_is_approved(fleet):
     pods = fleet.pod("a"), fleet.pod("b")
     fleet.publish("m", scaler(fleet, 2))

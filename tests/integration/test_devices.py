@@ -3,6 +3,7 @@
 import io
 from dataclasses import replace
 
+import pytest
 import torch
 
 from dev.samples import ask, ensemble_around, expecting
@@ -102,6 +103,7 @@ def fail_to_load_on_gpu(pipeline, monkeypatch, version):
     monkeypatch.setattr(TrialLoader, "load_version", load_on_gpu)
 
 
+@pytest.mark.slow
 def test_a_trace_that_names_the_cpu_follows_its_device_once_a_trial_can_prove_that(fleet, monkeypatch):
     pod = fleet.pod("a")
     fleet.publish("m", trace(fleet, Positions(2), "2.pt"), **UNTRIED)
@@ -119,6 +121,7 @@ def test_a_trace_that_names_the_cpu_follows_its_device_once_a_trial_can_prove_th
     assert snapshot(fleet.repository / "m") == published
 
 
+@pytest.mark.slow
 def test_a_rewritten_trace_that_fails_its_warmup_on_a_gpu_is_served_on_the_cpu(fleet, monkeypatch):
     pod = fleet.pod("a")
     fail_to_load_on_gpu(fleet, monkeypatch, version=1)

@@ -22,6 +22,7 @@ def summary(status):
 
 
 @pytest.mark.parametrize("spec", [{}, {"version": 1}], ids=["numbered", "replaced"])
+@pytest.mark.slow
 def test_one_field_brings_back_an_overwritten_model_with_the_bucket_down(pipeline, start_triton, proxy, spec):
     triton = start_triton(pipeline.repository)
     pipeline.serve_with(triton)

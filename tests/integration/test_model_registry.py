@@ -97,6 +97,7 @@ def test_moving_the_alias_rolls_out_and_moving_it_back_rolls_back(pipeline, mode
     assert (pipeline.again("m"), downloaded_bytes()) == (back, before)
 
 
+@pytest.mark.slow
 def test_tests_never_hold_up_a_move_back_but_do_hold_up_a_move_forward(pipeline, model, start_triton):
     triton = start_triton(pipeline.repository)
     pipeline.serve_with(triton)

@@ -97,6 +97,7 @@ def test_a_pass_that_can_start_no_other_thread_still_loads_the_model(pipeline, m
 
 
 @pytest.mark.parametrize("stalls", ["is_download", "is_listing"])
+@pytest.mark.slow
 def test_a_replica_gets_the_served_version_back_while_the_source_stalls(
     pipeline, triton, proxy, monkeypatch, stalls
 ):

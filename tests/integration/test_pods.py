@@ -104,6 +104,7 @@ def test_a_python_model_is_deleted_only_once_a_starting_pod_listens(pipeline, ol
         ask(new, queued)
 
 
+@pytest.mark.slow
 def test_a_withdrawal_waits_for_a_starting_pod_while_clients_get_the_old_version(pipeline, old, new):
     pipeline.publish("m", pipeline.upload("v1", python_scaler(1)))
     place(pipeline, old=(old, True), new=(new, False, True))

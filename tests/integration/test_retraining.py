@@ -74,6 +74,7 @@ def test_another_architecture_is_still_a_breaking_change(pipeline):
     assert reason(pipeline.apply("m", upload(pipeline, Pooled(0, 0), (1, 6, 4)))) == "BreakingChange"
 
 
+@pytest.mark.slow
 def test_shapes_that_an_earlier_release_published_are_kept_and_served(pipeline, start_triton):
     """It gave an unproven classifier's labels as [B], which is also what maxBatchSize 0 asks for."""
     pipeline.publish("m", upload(pipeline, Classifier(0, 1e9), (1, 4)), config={"maxBatchSize": 0})

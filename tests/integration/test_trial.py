@@ -78,6 +78,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 def test_no_client_sees_a_refused_change_and_nothing_is_reloaded(pipeline, triton):
     pipeline.publish("m", source(pipeline, 1))
     before = snapshot(pipeline.repository / "m")
@@ -146,6 +147,7 @@ def test_an_older_version_that_fails_under_a_new_config_is_never_reloaded(pipeli
     assert "failed to load 'm'" not in triton.log()
 
 
+@pytest.mark.slow
 def test_a_member_that_breaks_an_ensemble_is_refused_until_its_tests_agree(pipeline, triton):
     pipeline.publish("m", source(pipeline, 1))
     pipeline.publish("inner", None, config=ensemble_around("m"))
@@ -289,6 +291,7 @@ def test_what_only_the_backend_shows_is_found_in_the_trial(pipeline, triton, fai
     assert cause in message(status)
 
 
+@pytest.mark.slow
 def test_a_proven_model_is_warmed_up_and_takes_large_requests(pipeline, triton, tmp_path):
     onnx_model()(tmp_path / "model.onnx")
     uri = pipeline.upload("m", {"model.onnx": (tmp_path / "model.onnx").read_bytes()})

@@ -32,6 +32,7 @@ def change(pipeline, factor, expected, **options):
     return pipeline.apply("m", uri, tests=expecting(expected))
 
 
+@pytest.mark.slow
 def test_refused_changes_add_no_series_to_tritons_metrics(pipeline, triton):
     assert change(pipeline, 1, 1).holds("Ready")
     assert reason(change(pipeline, 2, 9)) == "TestFailed"

@@ -134,6 +134,7 @@ def sync_on_tmpfs(minio, bucket, pipeline, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_full_volume_says_what_is_needed_and_keeps_the_old_version(sync_on_tmpfs):
     _, too_large, full, healed = sync_on_tmpfs(
         "sync small 1; sync large 2; cat /dev/zero >v/filler; rm v/repository/m/1/weights; sync small 3; "
@@ -160,6 +161,7 @@ def test_an_unverified_rollout_is_undone_on_a_volume_that_has_filled_up_since(sy
     assert (tmp_path / "after").read_text().split() == ["1", "config.pbtxt"]
 
 
+@pytest.mark.slow
 def test_an_unwritable_volume_names_the_uid_path_and_mode(sync_on_tmpfs, tmp_path):
     forbidden, healed, read_only = sync_on_tmpfs(
         "chmod 555 v; sync small 1; chmod 755 v; sync small 2; mount -o remount,ro,bind v; sync large 3"
