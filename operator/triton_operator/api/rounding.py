@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 COARSE = 2e-2
 """The allowed difference, as a fraction of the output's largest value."""
-# A few huge values, such as those that mask logits, must not hide differences in the others.
-_HUGE = 1e4
+HUGE = 1e4
+"""Values from this size on, such as those that mask logits, must not hide differences in the others."""
 # A small output, such as a lone logit, carries the error of the larger values that it was computed from.
 _SMALL_OUTPUT_FRACTION, _SMALL_OUTPUT_LIMIT = 0.1, 0.01
 # How far the logit behind a probability may move. That is COARSE of the largest logit of an ImageNet classifier.
@@ -19,7 +19,7 @@ PROBABILITY = _LOGIT_SHIFT / 4
 
 def largest_of(values: Iterable[float]) -> float:
     """Returns the largest magnitude below 10,000."""
-    return max((abs(value) for value in values if abs(value) < _HUGE), default=0)
+    return max((abs(value) for value in values if abs(value) < HUGE), default=0)
 
 
 def coarse_allowances(expected: Sequence[float]) -> list[float]:

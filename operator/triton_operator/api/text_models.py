@@ -2,6 +2,8 @@
 
 TASK, PROMPTS, ACTIVATION = "TASK", "PROMPTS", "ACTIVATION"
 """Parameters of the config: the task, a JSON list of the prompts' names, and what turns the logits into scores."""
+NETWORK = "NETWORK"
+"""A parameter of a text or an image model. With the version's network-id after it, it is the network's name."""
 PROMPT_NAME = "prompt_name"
 """The optional input of an embedding model that names each text's prompt. An empty name chooses the default."""
 TOKEN_COUNT, COUNT_TOKENS = "token_count", "count_tokens"

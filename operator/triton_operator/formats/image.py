@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from triton_operator.errors import invalid_artifact
 from triton_operator.formats.base import Evidence, SourceVersion
 from triton_operator.formats.converted import ConvertedManager
-from triton_operator.formats.text import PROOF
 from triton_operator.managers.sections import lines
 from triton_operator.modelconfig import ModelConfig
 from triton_operator.modelconfig.problems import invalid
@@ -37,21 +35,16 @@ class _Settings(BaseModel):
 class ImageStorageManager(ConvertedManager):
     """Writes the config of an image model from the settings that its conversion left in the version."""
 
-    recorded_requests = PROOF
+    converted_files = (SETTINGS, network_folders.NETWORK_CONFIG, network_folders.NETWORK)
+    not_converted = (
+        "The format image is what a checkpoint with a usual image processor is converted to: "
+        "point source.uri at such a checkpoint, or remove spec.format."
+    )
     takes_packages = True  # a Pillow for another Python than the operator's
 
     @classmethod
     def recognise(cls, source: SourceVersion) -> Evidence:
         return Evidence.CERTAIN if {SETTINGS, network_folders.NETWORK} <= source.top.keys() else Evidence.NONE
-
-    @classmethod
-    def check_files(cls, files: Mapping[str, str], config: ModelConfig, where: str) -> None:
-        needed = {cls.filename, SETTINGS, PROOF, network_folders.NETWORK_CONFIG, network_folders.NETWORK}
-        if missing := needed - files.keys():
-            raise invalid_artifact(
-                f"{where} has no {min(missing)}. The format image is what a checkpoint with a usual image "
-                "processor is converted to: point source.uri at such a checkpoint, or remove spec.format."
-            )
 
     def complete(self, config: ModelConfig) -> list[str]:
         if config.HasField("sequence_batching"):

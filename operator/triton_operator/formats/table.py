@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from triton_operator.errors import invalid_artifact
 from triton_operator.formats.base import Evidence, SourceVersion
-from triton_operator.formats.converted import ConvertedManager
-from triton_operator.formats.text import PROOF
+from triton_operator.formats.converted import PROOF, ConvertedManager, require_batch_axis
 from triton_operator.managers.sections import lines
 from triton_operator.modelconfig import ModelConfig
-from triton_operator.modelconfig.problems import invalid
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -23,6 +20,8 @@ SETTINGS = "table-model.json"
 
 
 class _Tensor(BaseModel):
+    """An input or an output, with `size` values in each row."""
+
     name: str
     data_type: Literal["BOOL", "BYTES", "FP32", "FP64"]
     size: int = Field(gt=0, lt=2**31)
@@ -45,26 +44,18 @@ class _Settings(BaseModel):
 class TableStorageManager(ConvertedManager):
     """Writes the config of a tabular model from the settings that its conversion left in the version."""
 
-    recorded_requests = PROOF
+    converted_files = (SETTINGS,)
+    not_converted = (
+        "The format table is what a model of XGBoost, LightGBM or scikit-learn is converted to: "
+        "point source.uri at such a model, or remove spec.format."
+    )
 
     @classmethod
     def recognise(cls, source: SourceVersion) -> Evidence:
         return Evidence.CERTAIN if {SETTINGS, PROOF, cls.filename} <= source.top.keys() else Evidence.NONE
 
-    @classmethod
-    def check_files(cls, files: Mapping[str, str], config: ModelConfig, where: str) -> None:
-        if missing := {cls.filename, SETTINGS, PROOF} - files.keys():
-            raise invalid_artifact(
-                f"{where} has no {min(missing)}. The format table is what a model of XGBoost, LightGBM or "
-                "scikit-learn is converted to: point source.uri at such a model, or remove spec.format."
-            )
-
     def complete(self, config: ModelConfig) -> list[str]:
-        if not config.max_batch_size or config.HasField("sequence_batching"):
-            raise invalid(
-                "A tabular model needs a max_batch_size above 0, and has no sequences. "
-                "To keep requests apart, set spec.dynamicBatching to false."
-            )
+        require_batch_axis(config, "A tabular model")
         return []
 
     def labels(self) -> Sequence[str] | None:

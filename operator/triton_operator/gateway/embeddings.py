@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import to_json
 
+from triton_operator.api.text_models import PROMPT_NAME
 from triton_operator.gateway.client import TritonClient
 from triton_operator.gateway.errors import Rejection, parse
 from triton_operator.gateway.inference import Question
@@ -50,7 +51,7 @@ class EmbeddingRequest(BaseModel):
             raise Rejection(400, f"dimensions is {self.dimensions}, and the model {size}.", "dimensions")
         inputs = {"text": [text.encode() for text in self.input]}
         if self.input_type:
-            inputs["prompt_name"] = [_prompt_name(model, self.input_type).encode()] * len(self.input)
+            inputs[PROMPT_NAME] = [_prompt_name(model, self.input_type).encode()] * len(self.input)
         return Question(inputs, [Use.EMBEDDING.value])
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2  # type: ignore[import-untyped]
 
+from triton_operator.api.text_models import COUNT_TOKENS, TOKEN_COUNT
 from triton_operator.gateway.errors import Rejection
 from triton_operator.gateway.models import ServedModel
 from triton_operator.gateway.pools import Connection, Failed
 from triton_operator.limits import MIB
 
 _CALL_BYTES = 4 * MIB
-_TOKEN_COUNT = "token_count"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ async def answer(connection: Connection, model: ServedModel, question: Question)
     for name, values in outputs.items():
         if model.size not in (-1, values.shape[1]) or not np.isfinite(values).all():
             raise Rejection(500, f"The model's {name} is not {model.size} finite numbers for each text.")
-    tokens = np.frombuffer(b"".join(parts.get(_TOKEN_COUNT, ())), "<i4").tolist()
+    tokens = np.frombuffer(b"".join(parts.get(TOKEN_COUNT, ())), "<i4").tolist()
     return Answer(outputs, tokens if len(tokens) == count else None)
 
 
@@ -77,6 +77,6 @@ def _request(model: ServedModel, question: Question, rows: range) -> Any:
     for name in question.outputs:
         request.outputs.add(name=name)
     if model.counts_tokens:
-        request.parameters["count_tokens"].bool_param = True
-        request.outputs.add(name=_TOKEN_COUNT)
+        request.parameters[COUNT_TOKENS].bool_param = True
+        request.outputs.add(name=TOKEN_COUNT)
     return request

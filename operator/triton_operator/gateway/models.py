@@ -8,6 +8,8 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2  # type: ignore[import-untyped]
 
+from triton_operator.api.text_models import NETWORK, PROMPTS, TASK
+
 # The names of trials and networks start with a dot.
 PUBLIC_NAME = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
 
@@ -46,15 +48,15 @@ class ServedModel:
         else:
             return cls(config.name, None)
         # The parameters are those of a converted model. A user's own model may give these names another meaning.
-        parameters = config.parameters if "NETWORK" in config.parameters else {}
-        prompts = json.loads(parameters["PROMPTS"].string_value) if "PROMPTS" in parameters else ()
+        parameters = config.parameters if NETWORK in config.parameters else {}
+        prompts = json.loads(parameters[PROMPTS].string_value) if PROMPTS in parameters else ()
         return cls(
             config.name,
             use,
             widths[use.value],
             config.max_batch_size,
             tuple(prompts),
-            counts_tokens="TASK" in parameters,
+            counts_tokens=TASK in parameters,
             has_logits=widths.get("logits") == 1,
         )
 

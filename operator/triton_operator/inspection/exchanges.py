@@ -144,6 +144,10 @@ def exchanges_adapter() -> TypeAdapter[Exchanges]:
     return TypeAdapter(Exchanges)
 
 
+def write_exchanges(path: Path, exchanges: Exchanges) -> None:
+    path.write_bytes(exchanges_adapter().dump_json(exchanges))
+
+
 def read_exchanges(path: Path) -> Exchanges:
     """Reads what the sandbox recorded. There is no file for a model that was not run."""
     try:

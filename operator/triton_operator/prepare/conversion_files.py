@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.conversion import runtime, settings
-from triton_operator.formats.text import RUNTIME
+from triton_operator.formats.converted import RUNTIME
 from triton_operator.prepare.pillow_copy import add_pillow
 from triton_operator.repository import files, network_folders
 from triton_operator.repository.digest import FileEntry, hash_file

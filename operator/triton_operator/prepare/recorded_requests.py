@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from triton_operator.inspection.exchanges import Exchange, Packed, exchanges_adapter, read_exchanges
+from triton_operator.inspection.exchanges import Exchange, Packed, read_exchanges, write_exchanges
 
 
 def copy_in_batches(source: Path, target: Path, max_batch_size: int) -> None:
     """Copies a file of exchanges, and splits each request that has more rows than Triton would take."""
     recorded = read_exchanges(source)
     requests = tuple(part for each in recorded.requests for part in _batches(each, max_batch_size))
-    target.write_bytes(exchanges_adapter().dump_json(replace(recorded, requests=requests)))
+    write_exchanges(target, replace(recorded, requests=requests))
 
 
 def _batches(exchange: Exchange, most: int) -> Iterator[Exchange]:

@@ -11,8 +11,8 @@ from pathlib import Path
 from triton_operator.api.spec import Format, Spec
 from triton_operator.api.tensors import IMAGE, ModelTest, Tensor
 from triton_operator.errors import StallingError
+from triton_operator.formats.converted import PROOF
 from triton_operator.formats.pyfunc import MLMODEL, time_columns
-from triton_operator.formats.text import PROOF
 from triton_operator.inspection.binding import bind_inputs
 from triton_operator.inspection.exchanges import Packed, read_exchanges
 from triton_operator.inspection.findings import Findings

@@ -9,6 +9,11 @@ import threading
 from pathlib import Path
 
 
+def model_in(name: str, prefix: str) -> str:
+    """Gives the MODEL of a name PREFIXMODEL-DIGEST. A name without the prefix is returned as it is."""
+    return name.removeprefix(prefix).rpartition("-")[0] if name.startswith(prefix) else name
+
+
 class HiddenFolders:
     """The names in a repository that start with a dot. Whoever creates such a folder calls `add` afterwards."""
 
@@ -30,11 +35,11 @@ class HiddenFolders:
             self._scanned = True
         return found
 
-    def starting_with(self, prefix: str) -> list[str]:
-        """Returns the folders with this prefix. A file is the placeholder of a removed folder, and does not count."""
+    def of_model(self, prefix: str, model: str) -> list[str]:
+        """Returns a model's folders with this prefix. A file is only the placeholder of a removed folder."""
         if not self._scanned:
             self.scan()
         with self._lock:
-            named = {name for name in self._names if name.startswith(prefix)}
+            named = {name for name in self._names if name.startswith(f"{prefix}{model}-")}
             self._names -= {name for name in named if not (self._repository / name).is_dir()}
-            return sorted(named & self._names)
+            return sorted(name for name in named & self._names if model_in(name, prefix) == model)

@@ -18,14 +18,13 @@ from triton_operator.errors import Reason, StallingError
 from triton_operator.modelconfig import ModelConfig, lenient_parse, render
 from triton_operator.repository import files
 from triton_operator.repository.digest import hash_value
+from triton_operator.repository.hidden_folders import model_in
 from triton_operator.repository.record import CONFIG, Files, Revision, content_digest
 from triton_operator.repository.store import ModelStore
 
 NETWORK, NETWORK_CONFIG, NETWORK_ID = "network.onnx", "network.pbtxt", "network-id"
 NETWORK_LOCK = "network.lock"
 """Every loaded instance of a text model holds a shared lock on this file in its network's folder."""
-PARAMETER = "NETWORK"
-"""Of a text model's config. With the version's NETWORK_ID after it, it is the network's name."""
 
 _PREFIX = ".net-"
 _DESCRIPTION = (text_models.TASK, text_models.PROMPTS, text_models.ACTIVATION)
@@ -46,7 +45,7 @@ def adapt(config: ModelConfig) -> list[str]:
             Reason.INVALID_CONFIG,
             f"This model's name may have {_MAX_MODEL_NAME} characters. Re-create it with a shorter spec.modelName.",
         )
-    config.parameters[PARAMETER].string_value = _stem(config.name, config)
+    config.parameters[text_models.NETWORK].string_value = _stem(config.name, config)
     if not config.model_warmup:
         return []
     config.ClearField("model_warmup")
@@ -67,13 +66,12 @@ def needed_by(model: str, revision: Revision) -> dict[str, int]:
 
 def model_of(name: str) -> str:
     """Gives the model that a name in Triton belongs to."""
-    return name.removeprefix(_PREFIX).rpartition("-")[0] if name.startswith(_PREFIX) else name
+    return model_in(name, _PREFIX)
 
 
 def present(store: ModelStore) -> list[str]:
     """Names the model's networks that have a folder."""
-    similar = store.hidden_folders.starting_with(f"{_PREFIX}{store.name}-")
-    return [name for name in similar if model_of(name) == store.name]
+    return store.hidden_folders.of_model(_PREFIX, store.name)
 
 
 def is_in_use(repository: Path, network: str) -> bool | None:
@@ -109,7 +107,7 @@ def _settings(config: ModelConfig) -> ModelConfig:
     settings = ModelConfig(instance_group=config.instance_group)
     if config.HasField("optimization"):
         settings.optimization.CopyFrom(config.optimization)
-    for key in config.parameters.keys() - {PARAMETER, *_DESCRIPTION}:
+    for key in config.parameters.keys() - {text_models.NETWORK, *_DESCRIPTION}:
         settings.parameters[key].CopyFrom(config.parameters[key])
     return settings
 

@@ -13,6 +13,7 @@ from triton_operator.cancellation import Cancellation
 from triton_operator.limits import MIB
 from triton_operator.repository import files
 from triton_operator.repository.digest import hash_value
+from triton_operator.repository.hidden_folders import model_in
 from triton_operator.repository.record import BYTECODE_CACHE, CONFIG
 from triton_operator.repository.store import ModelStore
 
@@ -30,13 +31,12 @@ def name_for(model: str, content: object) -> str:
 
 def model_of(name: str) -> str:
     """Gives the model that a trial belongs to. Any other name is returned as it is."""
-    return name.removeprefix(_PREFIX).rpartition("-")[0] if name.startswith(_PREFIX) else name
+    return model_in(name, _PREFIX)
 
 
 def present(store: ModelStore) -> list[str]:
     """Names the model's trials that have a folder."""
-    similar = store.hidden_folders.starting_with(f"{_PREFIX}{store.name}-")
-    return [name for name in similar if model_of(name) == store.name]
+    return store.hidden_folders.of_model(_PREFIX, store.name)
 
 
 def create(

@@ -3,12 +3,12 @@
 from copy import deepcopy
 from dataclasses import asdict, replace
 
+from triton_operator.api import text_models
 from triton_operator.api.spec import Spec
 from triton_operator.errors import Reason, StallingError
 from triton_operator.formats.text import GATHERED_TEXTS
 from triton_operator.inspection.findings import GATHERED_ROWS, MOST_ROWS
 from triton_operator.modelconfig import ModelConfig, backend_of, breaking_change, lenient_parse, signature_of
-from triton_operator.repository import network_folders
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import Record, Revision
 
@@ -37,7 +37,7 @@ def interchangeable(old: ModelConfig, new: ModelConfig) -> bool:
         return (
             backend_of(config),
             config.runtime,
-            config.parameters.get(network_folders.PARAMETER),
+            config.parameters.get(text_models.NETWORK),
             config.default_model_filename,
             config.max_batch_size > 0,
             [

@@ -15,7 +15,7 @@ from triton_operator.conversion.export.half_ranges import unfit_values
 from triton_operator.conversion.export.proof import GraphRun, load_converted, recording_runs
 from triton_operator.conversion.recipe import Original, Proven, cannot_convert
 from triton_operator.errors import StallingError
-from triton_operator.inspection.exchanges import FP32_ANSWERS, Exchange, Exchanges, exchanges_adapter
+from triton_operator.inspection.exchanges import FP32_ANSWERS, Exchange, Exchanges, write_exchanges
 from triton_operator.inspection.failures import Rejected
 from triton_operator.inspection.onnx import IN_FP16
 from triton_operator.inspection.recording import pack
@@ -116,7 +116,7 @@ def _save_answers(runs: Sequence[GraphRun], outputs: Sequence[str], target: Path
             room -= needed
             inputs = tuple(pack("", np.atleast_1d(each)) for each in run.inputs)
             exchanges.append(Exchange(inputs, tuple(map(pack, outputs, run.outputs))))
-    target.write_bytes(exchanges_adapter().dump_json(Exchanges(tuple(exchanges))))
+    write_exchanges(target, Exchanges(tuple(exchanges)))
 
 
 def _refusal(problem: str) -> StallingError:

@@ -20,10 +20,11 @@ from triton_operator.conversion.export.proof import answer_of, compare, load_con
 from triton_operator.conversion.export.tensor_model import TensorOriginal
 from triton_operator.conversion.recipe import Original, Proven
 from triton_operator.conversion.runtime.images.pixels import Preprocessor
+from triton_operator.formats.converted import PROOF, RUNTIME
 from triton_operator.formats.image import SETTINGS
-from triton_operator.formats.text import PROOF, RUNTIME
-from triton_operator.inspection.exchanges import Exchange, Exchanges, Packed, exchanges_adapter
+from triton_operator.inspection.exchanges import Exchange, Exchanges, Packed, write_exchanges
 from triton_operator.inspection.failures import cause
+from triton_operator.inspection.recording import pack
 from triton_operator.inspection.samples import Array
 from triton_operator.inspection.subject import OTHER_KERNELS
 from triton_operator.modelconfig import ModelConfig, render
@@ -112,7 +113,7 @@ class ImageOriginal:
         config = _network_config(shape, sizes)
         add_warmup(config, out / NETWORK, np.zeros((1, *shape), np.float32))
         (out / NETWORK_CONFIG).write_text(render(config), encoding="utf-8")
-        (out / PROOF).write_bytes(exchanges_adapter().dump_json(self._exchanges(names)))
+        write_exchanges(out / PROOF, self._exchanges(names))
         return self._proven_on_files(out, proven)
 
     def prove(self, folder: Path) -> Proven:
@@ -151,11 +152,13 @@ class ImageOriginal:
 
         def numbers(answers: Sequence[Array]) -> tuple[Packed, ...]:
             named = zip(names, answers, strict=True)
-            return tuple(_packed(name, each) for name, each in named if each.dtype != object)
+            return tuple(pack(name, each.astype(np.float32)) for name, each in named if each.dtype != object)
 
         (pixels,), answers = min(self.network.exchanges, key=lambda exchange: len(exchange[0][0]))
         texts = [data.decode(errors="surrogateescape") for data in self.files.values()]
-        requests = [Exchange((_packed("pixel_values", pixels),), numbers(answers), OTHER_KERNELS)]
+        requests = [
+            Exchange((pack("pixel_values", pixels.astype(np.float32)),), numbers(answers), OTHER_KERNELS)
+        ]
         for row, text in enumerate(texts):  # one by one, since spec.config may allow no larger batch
             image = Packed.of("image", "BYTES", (1, 1), [text])
             requests.append(
@@ -179,10 +182,6 @@ def _require_same_pixels(preprocessor: Any, files: dict[str, bytes], expected: d
             raise ValueError(f"the pixels of {name} differ by {np.abs(ours - theirs).max():.2g}")
         rows.append(ours)
     return np.stack(rows)
-
-
-def _packed(name: str, array: Array) -> Packed:
-    return Packed(name, "FP32", array.shape, array.astype(np.float32).tobytes())
 
 
 def _network_config(shape: Sequence[int], sizes: dict[str, int | None]) -> ModelConfig:

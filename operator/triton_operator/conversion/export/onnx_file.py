@@ -29,6 +29,19 @@ _ALIGNMENT = 64 << 10
 T = TypeVar("T")
 
 
+class Traceable(torch.nn.Module):
+    """Makes a module to trace of a function that takes tensors by name. `model` has the weights that it uses."""
+
+    def __init__(
+        self, model: Any, names: Sequence[str], forward: Callable[[dict[str, torch.Tensor]], Any]
+    ) -> None:
+        super().__init__()
+        self.model, self._names, self._forward = model, names, forward
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self._forward(dict(zip(self._names, tensors, strict=True)))
+
+
 def warm_up() -> None:
     """Exports a tiny model, so that forked workers inherit the hundreds of modules that this imports."""
     torch.set_num_threads(1)  # a thread pool does not survive a fork

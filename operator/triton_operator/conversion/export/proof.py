@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from triton_operator.api.rounding import HUGE
 from triton_operator.conversion.recipe import WITHOUT_ONNX, cannot_convert
 from triton_operator.errors import StallingError
 from triton_operator.inspection import onnx as runtime
@@ -17,8 +18,6 @@ from triton_operator.inspection.subject import Run, attempt
 
 TOLERANCE = 1e-3
 _HALF_TOLERANCE = 1e-2
-# A few huge values, such as those that mask logits, must not hide differences in the others.
-_HUGE = 1e4
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def compare(
                 )
             continue
         tolerance = _HALF_TOLERANCE if wanted.dtype == np.float16 else TOLERANCE
-        ordinary = np.abs(wanted) < _HUGE
+        ordinary = np.abs(wanted) < HUGE
         scale = np.abs(wanted[ordinary]).max(initial=least_scale)
         differences = np.abs(wanted.astype(np.float64) - ours)
         close = np.isclose(ours, wanted, rtol=tolerance * ~ordinary, atol=tolerance * scale, equal_nan=True)

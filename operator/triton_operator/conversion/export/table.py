@@ -32,9 +32,9 @@ from triton_operator.conversion.export.tables.rows import make_rows
 from triton_operator.conversion.export.tables.transformers import unknown
 from triton_operator.conversion.recipe import Proven, Recipe, cannot_convert
 from triton_operator.conversion.runtime.tables.table_model import FEATURES, TableModel
+from triton_operator.formats.converted import PROOF, RUNTIME
 from triton_operator.formats.table import SETTINGS
-from triton_operator.formats.text import PROOF, RUNTIME
-from triton_operator.inspection.exchanges import exchanges_adapter
+from triton_operator.inspection.exchanges import write_exchanges
 
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 
@@ -109,7 +109,7 @@ class TableOriginal:
         (out / SETTINGS).write_text(json.dumps(self._settings()), encoding="utf-8")
         steps = TableModel(out)
         proof = self._proof(steps, steps)
-        (out / PROOF).write_bytes(exchanges_adapter().dump_json(proof.exchanges()))
+        write_exchanges(out / PROOF, proof.exchanges())
         return self._proven(proof)
 
     def prove(self, folder: Path) -> Proven:

@@ -20,15 +20,6 @@ from triton_operator.inspection.samples import Array
 Forward = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
-class _Network(torch.nn.Module):
-    def __init__(self, model: Any, names: Sequence[str], forward: Forward) -> None:
-        super().__init__()
-        self.model, self._names, self._forward = model, names, forward
-
-    def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
-        return self._forward(dict(zip(self._names, tensors, strict=True)))
-
-
 @dataclass
 class TensorOriginal:
     """A checkpoint that clients send tensors to, with what its task says of how to serve it."""
@@ -53,7 +44,7 @@ class TensorOriginal:
 
     def convert(self, out: Path) -> Proven:
         names = list(self.example)
-        network = _Network(self.reference.model, names, self.forward).eval()
+        network = onnx_file.Traceable(self.reference.model, names, self.forward).eval()
         program = onnx_file.trace(network, self.example, dict.fromkeys(names, self.axes))
         # A guard that a proof's input fails is an artefact of tracing, or else the proof fails on that input.
         shapes = [[each.shape for each in inputs] for inputs in self._answerable()]

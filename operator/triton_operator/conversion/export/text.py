@@ -29,8 +29,9 @@ from triton_operator.conversion.recipe import OWN_EXPORT, Proven, Recipe, cannot
 from triton_operator.conversion.runtime.text_model import TextModel
 from triton_operator.conversion.runtime.tokens import Prompt
 from triton_operator.errors import StallingError
-from triton_operator.formats.text import PROOF, RUNTIME, SETTINGS, TOKENISER
-from triton_operator.inspection.exchanges import Exchange, Exchanges, Packed, exchanges_adapter
+from triton_operator.formats.converted import PROOF, RUNTIME
+from triton_operator.formats.text import SETTINGS, TOKENISER
+from triton_operator.inspection.exchanges import Exchange, Exchanges, Packed, write_exchanges
 from triton_operator.inspection.failures import cause
 from triton_operator.inspection.samples import Array
 from triton_operator.inspection.subject import OTHER_KERNELS
@@ -89,17 +90,6 @@ def _reads_past(model: Any, positions: int) -> bool:
     return True
 
 
-class _Network(torch.nn.Module):
-    def __init__(
-        self, module: Any, names: Sequence[str], forward: Callable[[dict[str, Tensor]], Tensor]
-    ) -> None:
-        super().__init__()
-        self.module, self._names, self._forward = module, names, forward
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        return self._forward(dict(zip(self._names, tensors, strict=True)))
-
-
 @dataclass
 class TextOriginal:
     """A text model as its library runs it, with what its task says of how to serve it."""
@@ -129,7 +119,7 @@ class TextOriginal:
         backend.no_truncation()
         backend.save(str(out / TOKENISER), pretty=False)
         exchanges = Exchanges(tuple(_exchange(*each) for each in answers))
-        (out / PROOF).write_bytes(exchanges_adapter().dump_json(exchanges))
+        write_exchanges(out / PROOF, exchanges)
         (out / SETTINGS).write_text(json.dumps(settings, indent=1), encoding="utf-8")
         self._give_padding_token()
         fused: list[Tensor] = []
@@ -268,7 +258,7 @@ class TextOriginal:
     def _save_network(self, names: Sequence[str], out: Path, tracing: AbstractContextManager[None]) -> None:
         model, caller = self.reference.model, self.reference.caller
         example = example_tokens(model, names, min(self.limit, 7))
-        network = _Network(
+        network = onnx_file.Traceable(
             caller if isinstance(caller, torch.nn.Module) else model, names, self.forward
         ).eval()
         with tracing:

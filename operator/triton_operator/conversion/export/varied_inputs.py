@@ -49,12 +49,12 @@ class Probe:
         return f"{self.kind} of shape {', '.join(str(list(each.shape)) for each in self.inputs)}"
 
 
-def varied(accepted: Sequence[Array], *, huge_integers: bool, seed: int = 0) -> Iterator[Probe]:
+def varied(accepted: Sequence[Array], *, huge_integers: bool) -> Iterator[Probe]:
     """Varies a request that the model accepts: all floats at once, each input alone, and all integers at once.
 
     Without `huge_integers`, no integer is large enough to exhaust the memory if the model takes it for a size.
     """
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     floats = [index for index, array in enumerate(accepted) if array.dtype.kind == "f"]
     integers = [index for index, array in enumerate(accepted) if array.dtype.kind in "iub"]
     kinds = _INTEGERS | ({"huge integers": _HUGE_INTEGERS} if huge_integers else {})
@@ -76,7 +76,7 @@ def varied(accepted: Sequence[Array], *, huge_integers: bool, seed: int = 0) -> 
 
 def nudged(inputs: Sequence[Array], seed: int) -> list[Array]:
     """Moves each float by a little more than rounding would. How far the answer then moves is no conversion's fault."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
 
     def nudge(array: Array) -> Array:
         step = random.choice((-1, 1), array.shape) * random.uniform(0.5, 1, array.shape)

@@ -7,15 +7,49 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils  # type: ignore[import-not-found]
 
-from .turns import Cancelled
+from .turns import Job, RequestCancelled, Turns
 
 _WAIT_SECONDS = 60
+
+
+class Dispatcher:
+    """Answers a batch of small requests at once, and passes each large request to a background thread."""
+
+    def __init__(self, model: Any, read: Callable[[Any], Any]) -> None:
+        """`model` is a TextModel or an ImageModel. `read` makes its request of Triton's, or raises a ValueError."""
+        self._model, self._read, self._turns = model, read, Turns()
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """Returns a response for each request, or None for a request that is answered later."""
+        small, responses = {}, [None] * len(requests)
+        for index, request in enumerate(requests):
+            try:
+                inputs = self._read(request)
+            except ValueError as error:  # if it were raised, Triton would fail the whole batch
+                responses[index] = _response_of(error)
+                continue
+            if request.is_cancelled():  # Triton looks only at the requests that it has not yet put in a batch
+                responses[index] = _response_of(RequestCancelled())
+            elif self._model.is_large(inputs):
+                sender = request.get_response_sender()
+                steps = self._model.answer_in_turns(inputs)
+                self._turns.add(Job(steps, sender.is_cancelled, partial(_send, sender)))
+            else:
+                small[index] = inputs
+        for index, answer in zip(small, self._model.answer(list(small.values())), strict=True):
+            responses[index] = _response_of(answer)
+        return responses
+
+    def finish(self) -> None:
+        """Waits until every large request has been answered."""
+        self._turns.finish()
 
 
 class Network:
@@ -102,16 +136,16 @@ def input_of(request: Any, name: str) -> Any:
     return None if tensor is None else tensor.as_numpy()
 
 
-def response_of(answer: Any) -> Any:
+def _response_of(answer: Any) -> Any:
     """Makes a response of arrays by name, or of an exception. A ValueError is the client's fault."""
     if not isinstance(answer, Exception):
         return pb_utils.InferenceResponse([pb_utils.Tensor(*output) for output in answer.items()])
     codes = pb_utils.TritonError
-    kinds = {ValueError: codes.INVALID_ARG, Cancelled: codes.CANCELLED}
+    kinds = {ValueError: codes.INVALID_ARG, RequestCancelled: codes.CANCELLED}
     code = next((code for kind, code in kinds.items() if isinstance(answer, kind)), codes.INTERNAL)
     return pb_utils.InferenceResponse(error=codes(str(answer), code))
 
 
-def send(sender: Any, answer: Any) -> None:
+def _send(sender: Any, answer: Any) -> None:
     """Answers a request for which `execute` returns None."""
-    sender.send(response_of(answer), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    sender.send(_response_of(answer), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

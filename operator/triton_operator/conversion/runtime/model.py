@@ -6,19 +6,17 @@ This file is published at the top of the version, and the other files of this pa
 import importlib.util
 import json
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runtime import backend  # type: ignore[import-not-found]
 from runtime.text_model import CPU, GPU, Request, TextModel  # type: ignore[import-not-found]
-from runtime.turns import Cancelled, Job, Turns  # type: ignore[import-not-found]
 
 _FOLDER = Path(__file__).parent
 
 
 class TritonPythonModel:
-    """Answers a batch of short requests at once, and passes each large request to a background thread."""
+    """Serves the text model in this folder."""
 
     def initialize(self, args: dict[str, str]) -> None:
         network = backend.Network(args, _FOLDER)
@@ -28,33 +26,16 @@ class TritonPythonModel:
         device = (
             GPU if args["model_instance_kind"] == "GPU" else CPU
         )  # the network has the same instance groups
-        self._model = TextModel(
+        model = TextModel(
             settings, _load_tokenizer(), lambda tensors: network.run(tensors, ["output"])["output"], device
         )
-        self._turns = Turns()
+        self._dispatcher = backend.Dispatcher(model, _read)
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        short, responses = {}, [None] * len(requests)
-        for index, request in enumerate(requests):
-            try:
-                texts = _read(request)
-            except ValueError as error:  # if it were raised, Triton would fail the whole batch
-                responses[index] = backend.response_of(error)
-                continue
-            if request.is_cancelled():  # Triton looks only at the requests that it has not yet put in a batch
-                responses[index] = backend.response_of(Cancelled())
-            elif self._model.is_large(texts):
-                sender = request.get_response_sender()
-                steps = self._model.answer_in_turns(texts)
-                self._turns.add(Job(steps, sender.is_cancelled, partial(backend.send, sender)))
-            else:
-                short[index] = texts
-        for index, answer in zip(short, self._model.answer(list(short.values())), strict=True):
-            responses[index] = backend.response_of(answer)
-        return responses
+    def execute(self, requests: list[Any]) -> Any:
+        return self._dispatcher.execute(requests)
 
     def finalize(self) -> None:
-        self._turns.finish()
+        self._dispatcher.finish()
 
 
 def _load_tokenizer() -> Any:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 
-class Cancelled(Exception):
+class RequestCancelled(Exception):
     """The client no longer waits for the answer."""
 
     def __str__(self) -> str:
@@ -60,7 +60,7 @@ class Turns:
     def _step(self, job: Job) -> None:
         try:
             if job.is_cancelled():
-                raise Cancelled
+                raise RequestCancelled
             next(job.steps)
         except StopIteration as end:
             answer = end.value

@@ -1,6 +1,6 @@
 """Reads scikit-learn's classifiers and regressors, among them those that hold other estimators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -29,11 +29,12 @@ from sklearn.base import is_classifier
 
 from triton_operator.conversion.export.tables import lightgbm_model, xgboost_model
 from triton_operator.conversion.export.tables.program import Features, Prediction, Program, unsupported
+from triton_operator.conversion.export.tables.readers import Readers
 from triton_operator.conversion.export.tables.transformers import apply_function, transform, unknown
 from triton_operator.conversion.export.tables.trees import Tree, add_trees, bits_of
 
-Reader = Callable[[Program, Any, Features], Prediction]
-_READERS: dict[type, Reader] = {}
+_READERS = Readers[Prediction]()
+_reads = _READERS.register
 
 
 def predict(program: Program, model: Any, x: Features) -> Prediction:
@@ -52,14 +53,6 @@ def predict(program: Program, model: Any, x: Features) -> Prediction:
 
 def chosen_class(program: Program, prediction: Prediction) -> Features:
     return prediction.choice or program.add("argmax", prediction.values, 1)
-
-
-def _reads(*kinds: type) -> Callable[[Reader], Reader]:
-    def register(reader: Reader) -> Reader:
-        _READERS.update(dict.fromkeys(kinds, reader))
-        return reader
-
-    return register
 
 
 def _classes(model: Any) -> Any:

@@ -1,6 +1,6 @@
 """Reads scikit-learn's transformers. Each is followed operation by operation, so that it rounds as the library does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +18,13 @@ from triton_operator.conversion.export.tables.program import (
     is_gap,
     unsupported,
 )
+from triton_operator.conversion.export.tables.readers import Readers
 from triton_operator.errors import StallingError
 
-Reader = Callable[[Program, Any, Features], Features]
 UNSEEN = "\u2400 unseen"
 """A text that stands for any category that the model was not trained on."""
-_READERS: dict[type, Reader] = {}
+_READERS = Readers[Features]()
+_reads = _READERS.register
 _NEW_GAP = "is a gap, which the model was not trained on"
 _UNCHANGING = (None, np.asarray, np.array)
 # Fitted attributes that have the precision of the training data. StandardScaler has none.
@@ -59,14 +60,6 @@ def apply_function(program: Program, function: Any, x: Features) -> Features:
             f"the function {name}", "Use a function of numpy such as np.log1p, or compute it in the client"
         )
     return program.apply(name, x, fp32=all_fp32(x))
-
-
-def _reads(*kinds: type) -> Callable[[Reader], Reader]:
-    def register(reader: Reader) -> Reader:
-        _READERS.update(dict.fromkeys(kinds, reader))
-        return reader
-
-    return register
 
 
 @_reads(pipeline.Pipeline)

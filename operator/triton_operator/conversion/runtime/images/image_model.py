@@ -57,6 +57,9 @@ class ImageModel:
                 answers |= dict.fromkeys(decoded, error.with_traceback(None))
         return [answers[index] for index in range(len(requests))]
 
+    def is_large(self, request: Request) -> bool:
+        return request.rows > MOST_HELD
+
     def answer_in_turns(self, request: Request) -> Generator[None, None, Outputs]:
         """Answers a large request, and yields after each run of the network."""
         parts = []

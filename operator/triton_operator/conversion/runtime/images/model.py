@@ -6,55 +6,40 @@ This file is published at the top of the version, and the other files of this pa
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runtime import backend, image_model  # type: ignore[import-not-found]
-from runtime.turns import Cancelled, Job, Turns  # type: ignore[import-not-found]
 
 _FOLDER = Path(__file__).parent
 
 
 class TritonPythonModel:
-    """Answers a batch of small requests at once, and passes each large request to a background thread."""
+    """Serves the image model in this folder."""
 
     def initialize(self, args: dict[str, str]) -> None:
         settings = json.loads((_FOLDER / "image-model.json").read_bytes())
         network, outputs = backend.Network(args, _FOLDER), list(settings["outputs"])
         on_gpu = args["model_instance_kind"] == "GPU"  # the network has the same instance groups
-        self._model = image_model.ImageModel(
+        model = image_model.ImageModel(
             _load_decoder(settings["steps"], backend.whole_number(args, "MAX_PIXELS")),
             lambda pixels: network.run({"pixel_values": pixels}, outputs),
             image_model.GPU_RUN if on_gpu else image_model.CPU_RUN,
         )
-        self._turns = Turns()
+        self._dispatcher = backend.Dispatcher(model, _read)
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        small, responses = {}, [None] * len(requests)
-        for index, request in enumerate(requests):
-            tensors = image_model.Request(
-                *(backend.input_of(request, name) for name in ("image", "pixel_values"))
-            )
-            if request.is_cancelled():
-                responses[index] = backend.response_of(Cancelled())
-            elif tensors.rows > image_model.MOST_HELD:
-                self._answer_later(tensors, request.get_response_sender())
-            else:
-                small[index] = tensors
-        for index, answer in zip(small, self._model.answer(list(small.values())), strict=True):
-            responses[index] = backend.response_of(answer)
-        return responses
+    def execute(self, requests: list[Any]) -> Any:
+        return self._dispatcher.execute(requests)
 
     def finalize(self) -> None:
-        self._turns.finish()
+        self._dispatcher.finish()
 
-    def _answer_later(self, tensors: Any, sender: Any) -> None:
-        if tensors.pixel_values is not None:  # whose memory goes with the request
-            tensors = replace(tensors, pixel_values=tensors.pixel_values.copy())
-        steps = self._model.answer_in_turns(tensors)
-        self._turns.add(Job(steps, sender.is_cancelled, partial(backend.send, sender)))
+
+def _read(request: Any) -> Any:
+    image, pixels = (backend.input_of(request, name) for name in ("image", "pixel_values"))
+    # A large request is answered after `execute` has returned, when Triton has freed its tensors.
+    outlives = pixels is not None and len(pixels) > image_model.MOST_HELD
+    return image_model.Request(image, pixels.copy() if outlives else pixels)
 
 
 def _load_decoder(steps: dict[str, Any], max_pixels: int | None) -> Callable[[bytes, str], Any]:
