@@ -25,6 +25,8 @@ NAMESPACE = "argocd"
 
 
 class GitRepository:
+    """A repository in a local folder, to which a test commits manifests."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.url = folder, folder.as_uri()
         folder.mkdir()
@@ -57,6 +59,8 @@ class GitRepository:
 
 
 class ArgoCd:
+    """A running ArgoCD that syncs to the local cluster."""
+
     def __init__(self, cluster: Cluster, folder: Path) -> None:
         self._cluster, self._folder, self._servers = cluster, folder, ExitStack()
 

@@ -15,6 +15,8 @@ CHART = ROOT / "deploy" / "helm"
 
 @dataclass(frozen=True)
 class Release:
+    """One installation of the chart."""
+
     cluster: Cluster
     namespace: str
     name: str = "serving"

@@ -26,6 +26,8 @@ AUDIT_POLICY = {
 
 
 class Cluster(Kubectl):
+    """A running control plane, with kubectl and Helm pointed at it."""
+
     def __init__(self, folder: Path, address: str = HOST) -> None:
         """Only inside a network namespace of its own may it be given another `address`, for nodes to reach."""
         with_nodes = address != HOST

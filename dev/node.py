@@ -25,6 +25,8 @@ IMAGE = "triton-model-operator:0.2.0"
 
 
 class Node:
+    """Runs the pods of one namespace, and writes their status."""
+
     def __init__(self, cluster: Cluster, namespace: str, volume: Path, folder: Path) -> None:
         self._cluster, self._namespace, self._volume, self._folder = cluster, namespace, volume, folder
         self._api = CoreV1Api(cluster.api)

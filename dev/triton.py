@@ -32,6 +32,8 @@ class InferenceError(Exception):
 
 
 class Triton:
+    """A tritonserver process on one model repository."""
+
     def __init__(
         self,
         repository: Path,

@@ -29,9 +29,8 @@ UNUSED = (
     "pandas/tests",
     "pyarrow/include",
     "pyarrow/tests",
-    *(
-        f"pyarrow/*_{part}*.so*" for part in ("flight", "s3", "gcs", "azure")
-    ),  # only local Parquet files are read
+    # Only local Parquet files are read.
+    *(f"pyarrow/*_{part}*.so*" for part in ("flight", "s3", "gcs", "azure")),
     "scipy/**/tests",
     "skops/**/tests",
     "sklearn/**/tests",
@@ -54,9 +53,8 @@ def main() -> None:
     import triton_operator
 
     for module in pkgutil.walk_packages(triton_operator.__path__, "triton_operator."):
-        if not re.fullmatch(
-            r".*\.runtime\.((\w+\.)?model|backend)", module.name
-        ):  # only Triton can import these
+        # Only Triton can import the modules that this leaves out.
+        if not re.fullmatch(r".*\.runtime\.((\w+\.)?model|backend)", module.name):
             importlib.import_module(module.name)
     from triton_operator.conversion.export import mlflow_loader
     from triton_operator.conversion.recipe import ConverterName

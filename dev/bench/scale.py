@@ -27,9 +27,8 @@ from dev.samples import model_manifest, python_scaler, secret_manifest, torchscr
 from triton_operator.api.resource import GROUP, PLURAL, VERSION
 from triton_operator.api.status import Status
 
-IDLE_SECONDS = int(
-    os.environ.get("IDLE_SECONDS", 330)
-)  # so that every model has had a pass at the default interval
+# Long enough that every model has had a pass at the default interval.
+IDLE_SECONDS = int(os.environ.get("IDLE_SECONDS", 330))
 CPU = "process_cpu_seconds_total"
 
 

@@ -48,6 +48,8 @@ def in_range(asked: Asked, content: bytes, headers: dict[str, str]) -> Answer:
 
 
 class Fake:
+    """A server on loopback. A subclass implements `answer`."""
+
     def __init__(self) -> None:
         self.requests: list[Asked] = []
         fake = self

@@ -4,10 +4,12 @@ import threading
 
 
 class Cancelled(Exception):
-    pass
+    """The pass was cancelled, and unwinds."""
 
 
 class Cancellation:
+    """A flag that another thread sets, and that long steps check."""
+
     def __init__(self) -> None:
         self._event = threading.Event()
         self.resumable = False

@@ -10,6 +10,8 @@ _PLAIN_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Health:
+    """The state that /healthz and /readyz report."""
+
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
         self._heartbeat = time.monotonic()

@@ -16,6 +16,8 @@ PassStep = Literal["observe", "plan", "prepare", "trial", "rollout", "status"]
 
 @dataclass(frozen=True)
 class StepLog:
+    """Writes the log lines of one resource's passes."""
+
     resource: str
 
     def write(

@@ -145,9 +145,8 @@ def test_the_rendered_pods_do_the_main_job(installation, cluster, namespace, tmp
     cluster.helm("upgrade", "serving", CHART, "-n", namespace, "--reuse-values")
     assert installation.key() == key
     installation.operator.stop()
-    cluster.kubectl(
-        "patch", "secret/serving-triton-key", "-n", namespace, '-p={"data":null}'
-    )  # as a replace does
+    # This is what a replace does.
+    cluster.kubectl("patch", "secret/serving-triton-key", "-n", namespace, '-p={"data":null}')
     installation.start_operator()
     assert installation.key() == key
 

@@ -119,9 +119,8 @@ def test_the_id_depends_only_on_the_files_and_on_what_is_served(pipeline):
     assert (elsewhere.id, elsewhere.version, first.version) == (first.id, 2, 1)
     assert pipeline.apply("older", uri, config=offset(1), **MANUAL).candidate.id != first.id
     assert pipeline.publish("m", uri, approved=first.id, **MANUAL).version == 1
-    assert (
-        pipeline.publish("m", uri, retainVersions=3, **MANUAL).candidate is None
-    )  # clients meet nothing new
+    # Clients meet nothing new.
+    assert pipeline.publish("m", uri, retainVersions=3, **MANUAL).candidate is None
     assert pipeline.publish("older", scaler(pipeline, 1), **MANUAL).candidate is None
     assert not leftovers(pipeline.root)
 

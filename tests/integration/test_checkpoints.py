@@ -351,9 +351,8 @@ def test_an_embedding_is_what_sentence_transformers_gives(site, triton, tmp_path
     files = saved(folder) | {"sentence_bert_config.json": b"\xef\xbb\xbf" + as_json({"max_seq_length": 9})}
     config = {"maxBatchSize": len(SENTENCES)}  # fewer rows than a request of the proof has
     empty = {"text": {"dataType": "TYPE_STRING", "dims": [1], "zeroData": True}}
-    config["modelWarmup"] = [
-        {"name": "own", "batchSize": 1, "inputs": empty}
-    ]  # which kills a starting Triton
+    # This warm-up would kill a starting Triton.
+    config["modelWarmup"] = [{"name": "own", "batchSize": 1, "inputs": empty}]
     assert site.publish("m", site.upload("m", files), config=config).conversion.task == "Embedding"
     assert not triton.config("m")["model_warmup"]
     expected = SentenceTransformer(str(folder))

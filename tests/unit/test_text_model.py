@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, pro
 from tests.support.checkpoints import TEXT, WORDS, model_of, texts, tokeniser
 from triton_operator.api.tensors import ModelTest, Tensor
 from triton_operator.conversion.runtime import tokens, words
-from triton_operator.conversion.runtime.text_model import CPU, Request, TextModel
+from triton_operator.conversion.runtime.text_model import CPU, TextModel, TextRequest
 from triton_operator.conversion.runtime.turns import Job, Turns
 
 COUNTED = {"?": 0, "one": 1, "two": 2, "poison": 3, "added": 4}
@@ -46,7 +46,7 @@ def counter(runs, **settings):
 
 
 def in_turns(model, request):
-    steps = model.answer_in_turns(Request(*request))
+    steps = model.answer_in_turns(TextRequest(*request))
     try:
         while True:
             next(steps)

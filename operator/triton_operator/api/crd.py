@@ -24,9 +24,8 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
     for key in ("title", "$defs"):
         node.pop(key, None)
     if isinstance(values := node.pop("additionalProperties", None), dict) and "type" in values:
-        node["additionalProperties"] = _structural(
-            values, definitions
-        )  # without it, a map's entries are pruned
+        # Without this schema, the API server prunes a map's entries.
+        node["additionalProperties"] = _structural(values, definitions)
     # A default that says no more than the field's absence would only lengthen `kubectl describe`.
     if node.get("default") in (None, [], {}, "") or node["default"] is False:
         node.pop("default", None)
@@ -107,6 +106,8 @@ def build_crd() -> Schema:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes a repeated object out again, where PyYAML would write an alias."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

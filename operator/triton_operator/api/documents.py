@@ -74,6 +74,8 @@ class Document:
 
 
 class _Loader(yaml.CSafeLoader):
+    """Parses YAML to a limited depth, and resolves no scalar by PyYAML's rules."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
     _depth = 0
 

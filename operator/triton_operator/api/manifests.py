@@ -44,6 +44,8 @@ class ManifestError(Exception):
 
 @dataclass(frozen=True)
 class Manifests:
+    """The resources that some files hold."""
+
     models: list[TritonModel] = field(default_factory=list)
     secrets: dict[tuple[str, str], Secret] = field(default_factory=dict)
     """The Secrets, by namespace and name."""
@@ -165,9 +167,8 @@ def _with_absolute_source(document: Document, *, allowed: bool) -> Document:
         ):
             if not allowed:
                 raise ManifestError(document.complaint(("spec", "source", "uri"), uri.NOT_LOCAL))
-            folder = (
-                os.path.dirname(document.file) if os.path.isfile(document.file) else ""
-            )  # else it is a pipe
+            # A manifest that is not a file came through a pipe.
+            folder = os.path.dirname(document.file) if os.path.isfile(document.file) else ""
             path = Path(folder, os.path.expanduser(written.removeprefix(uri.LOCAL)))
             # A link to a file keeps its own name, which may say what the file is.
             real = (

@@ -20,6 +20,8 @@ REQUESTED_AT = (f"{GROUP}/requestedAt", "reconcile.fluxcd.io/requestedAt")
 
 
 class Metadata(ApiModel):
+    """The fields of Kubernetes' ObjectMeta that the operator reads."""
+
     model_config = ConfigDict(extra="ignore")
 
     name: str = Field(pattern=RESOURCE_NAME_PATTERN, max_length=253)
@@ -46,6 +48,8 @@ class Metadata(ApiModel):
 
 
 class TritonModel(ApiModel):
+    """One resource, from a cluster or a manifest."""
+
     api_version: Literal["triton-operator.dev/v1alpha1"] = "triton-operator.dev/v1alpha1"
     kind: Literal["TritonModel"] = "TritonModel"
     metadata: Metadata

@@ -17,6 +17,8 @@ class SecretRef(ApiModel):
 
 @dataclass(frozen=True)
 class Secret:
+    """A Secret with its values decoded."""
+
     name: str
     data: Mapping[str, str] = field(repr=False)
     # Kept out of the repr, because kubectl apply copies the data into an annotation.

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from triton_operator.cli import logs, options
+from triton_operator.cli import options
+from triton_operator.cli.service_flags import ServiceFlags
 
 
 def gateway(
@@ -36,30 +37,25 @@ def gateway(
             help="How long to take new requests after SIGTERM, while a load balancer drops this gateway.",
         ),
     ] = None,
-    health_port: options.HealthPort = None,
-    health_host: options.HealthHost = "127.0.0.1",
-    log_format: logs.LogFormat = logs.LogFormat.TEXT,
-    log_level: logs.LogLevel = logs.LogLevel.INFO,
+    *,
+    process: ServiceFlags,
 ) -> None:
     """Serve OpenAI's embedding API and Cohere's rerank API from the text models in Triton."""
     import uvloop
 
-    from triton_operator import health
     from triton_operator.gateway.client import TritonClient
     from triton_operator.gateway.keys import ApiKeys
-    from triton_operator.gateway.server import Gateway, Settings
+    from triton_operator.gateway.server import Gateway, ServerSettings
 
-    logs.configure(log_format, log_level)
+    process.configure_logs()
     if max_body_size < 1:
         options.fail("--max-body-size must be at least 1 byte.")
     try:
         triton, keys = TritonClient(triton_url), ApiKeys(api_key_file) if api_key_file else None
     except ValueError as error:
         options.fail(error)
-    server = Gateway(triton, keys, Settings(max_body_size, max_in_flight, drain_time or 0))
-    if health_port:
-        with options.opening("health-port", health_host, health_port):
-            health.serve(server.health, server.metrics, health_host, health_port)
+    server = Gateway(triton, keys, ServerSettings(max_body_size, max_in_flight, drain_time or 0))
+    process.serve_health(server.health, server.metrics)
     hosts = host or ["127.0.0.1"]
     with options.opening("port", " and ".join(hosts), port):
         uvloop.run(server.run(hosts, port))

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from triton_operator.cli import logs, options
+from triton_operator.cli import options
+from triton_operator.cli.service_flags import ServiceFlags
 
 
 def mirror(
@@ -40,13 +41,10 @@ def mirror(
     repository_subpath: options.Subpath = "repository",
     triton_header: options.TritonHeader = None,
     load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
-    health_port: options.HealthPort = None,
-    health_host: options.HealthHost = "127.0.0.1",
-    log_format: logs.LogFormat = logs.LogFormat.TEXT,
-    log_level: logs.LogLevel = logs.LogLevel.INFO,
+    *,
+    process: ServiceFlags,
 ) -> None:
     """Keep one Triton's own volume equal to what the operator wants there, and load its models."""
-    from triton_operator import health
     from triton_operator.cli.wiring import cancel_on_sigterm
     from triton_operator.errors import ModelError
     from triton_operator.mirror.sidecar.client import FeedClient
@@ -57,7 +55,7 @@ def mirror(
     from triton_operator.repository.volume import Volume, VolumeBusy
     from triton_operator.triton.fleet import Fleet
 
-    logs.configure(log_format, log_level)
+    process.configure_logs()
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,252}", name, re.ASCII):
         options.fail(f"--name {name!r} must be letters, digits and ._-, as a pod's name is.")
     try:
@@ -77,11 +75,9 @@ def mirror(
         )
     if volume_size:
         limit_size(own.root, volume_size)
-    health_address = (health_host, health_port) if health_port else None
+    health_address = (process.health_host, process.health_port) if process.health_port else None
     sidecar = Sidecar(
         feed, own, fleet, options.pool_name(pool), health_address, wait_for_models=wait_for_models
     )
-    if health_port:
-        with options.opening("health-port", health_host, health_port):
-            health.serve(sidecar.health, sidecar.metrics, health_host, health_port)
+    process.serve_health(sidecar.health, sidecar.metrics)
     sidecar.run(cancel_on_sigterm())

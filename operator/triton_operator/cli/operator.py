@@ -9,7 +9,6 @@ from pathlib import Path
 import typer
 from prometheus_client import generate_latest
 
-from triton_operator import health
 from triton_operator.cli import options
 from triton_operator.cli.package_flags import PackageFlags
 from triton_operator.cli.run_flags import (
@@ -137,11 +136,7 @@ class Operator:
             metrics,
             process.stall_time,
         )
-        if port := process.health_port:
-            with options.opening("health-port", process.health_host, port):
-                health.serve(
-                    service.health, partial(generate_latest, metrics.registry), process.health_host, port
-                )
+        process.serve_health(service.health, partial(generate_latest, metrics.registry))
         self._open_feed(token)
         try:
             asyncio.run(service.run())

@@ -1,6 +1,6 @@
 """`run`: the operator."""
 
-from triton_operator.cli import logs, options
+from triton_operator.cli import options
 from triton_operator.cli.package_flags import PackageFlags
 from triton_operator.cli.run_flags import (
     JobFlags,
@@ -29,5 +29,5 @@ def run(
     """Run the operator, in a pod or with KUBECONFIG. Every flag is also a TRITON_OPERATOR_* variable."""
     from triton_operator.cli.operator import Operator
 
-    logs.configure(process.log_format, process.log_level)
+    process.configure_logs()
     Operator(storage, process, tenants, triton, feed, jobs, s3).run(packages, limits, settle_time)

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from triton_operator.cli import logs, options
+from triton_operator.cli import options
+from triton_operator.cli.service_flags import ServiceFlags
 from triton_operator.sandbox.confinement import SandboxMode
 
 
@@ -31,18 +32,14 @@ class VolumeFlags:
 
 
 @dataclass(frozen=True)
-class ProcessFlags:
+class ProcessFlags(ServiceFlags):
     """The operator's own process: its pod, its health port and its log."""
 
     own_pod: Annotated[
         str | None,
         typer.Option(metavar="NS/NAME", help="The operator's pod, whose status shows a kill for memory."),
     ] = None
-    health_port: options.HealthPort = None
-    health_host: options.HealthHost = "127.0.0.1"
     stall_time: options.StallTime = "3m"  # type: ignore[assignment]
-    log_format: logs.LogFormat = logs.LogFormat.TEXT
-    log_level: logs.LogLevel = logs.LogLevel.INFO
 
     def __post_init__(self) -> None:
         _require_reference("own-pod", self.own_pod)

@@ -13,6 +13,8 @@ def key_of(body: Json) -> str:
 
 @dataclass(frozen=True, order=True)
 class _Claim:
+    """One resource's claim to a model name."""
+
     created: str
     owner: str
     deleting: bool

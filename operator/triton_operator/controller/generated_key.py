@@ -17,6 +17,8 @@ _FIELD = "key"
 
 
 class GeneratedKey:
+    """A random key that is kept in a Secret, with a copy on the volume."""
+
     def __init__(
         self, kube: Kube, secret: str, copy: Path, use: Callable[[str], None] = lambda key: None
     ) -> None:

@@ -25,6 +25,8 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=
 
 
 class ApiError(Exception):
+    """A call to the API server failed."""
+
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(message)
         self.status = status

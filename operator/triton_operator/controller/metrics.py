@@ -33,6 +33,8 @@ class _ResourceState:
 
 
 class Metrics(Collector):
+    """The registry behind /metrics, and the values that it reports."""
+
     def __init__(self, volume: Path, downloaded_bytes: Callable[[], int]) -> None:
         self._volume, self._downloaded_bytes = volume, downloaded_bytes
         self._resources: dict[str, _ResourceState] = {}

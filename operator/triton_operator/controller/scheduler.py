@@ -177,9 +177,8 @@ class Scheduler:
 
     def _give_turns(self) -> None:
         for worker, cause in self._queues.take():
-            if (
-                worker.turn and not worker.turn.cancelled()
-            ):  # the event loop cancels every task when it closes
+            # The event loop cancels every task when it closes.
+            if worker.turn and not worker.turn.cancelled():
                 worker.turn.set_result(cause)
 
     def _announce(self, model: str, origin: _Worker) -> None:

@@ -11,6 +11,8 @@ from triton_operator.repository.tree import SourceTree
 
 
 class EnsembleStorageManager(FormatManager):
+    """Manages an ensemble, which has no files and no instances of its own."""
+
     backend = "ensemble"
     identity: ClassVar[Mapping[str, str]] = {"platform": "ensemble"}
 

@@ -42,9 +42,8 @@ def arrange(tree: SourceTree | None, name: str, spec: Spec, limits: Limits) -> L
         shared, only = _split_loose(everything, name, config, has_config=config_path is not None)
         versions = {1: only}
     _refuse_second_config(shared)
-    if any(
-        folder.files for folder in versions.values()
-    ):  # a bucket may keep the empty folder of a deleted version
+    # A bucket may keep the empty folder of a deleted version.
+    if any(folder.files for folder in versions.values()):
         versions = {number: folder for number, folder in versions.items() if folder.files}
 
     layout = Layout(spec.format or Format.OTHER, config_path, shared, versions, numbered=bool(numbers))

@@ -9,6 +9,8 @@ from triton_operator.formats.content import Content, require_content
 
 
 class OnnxStorageManager(FormatManager):
+    """Manages a model for the ONNX Runtime backend."""
+
     backend = "onnxruntime"
     identity: ClassVar[Mapping[str, str]] = {"platform": "onnxruntime_onnx"}
     filename = "model.onnx"

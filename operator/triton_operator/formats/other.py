@@ -33,6 +33,8 @@ def implied_by_name(config: ModelConfig, model: str) -> dict[str, str]:
 
 
 class OtherStorageManager(FormatManager):
+    """Manages a model whose config chooses a backend that the operator has no format for."""
+
     @classmethod
     def recognise(cls, source: SourceVersion) -> Evidence:
         config, entries = source.config, {path.partition("/")[0] for path in source.files}

@@ -34,6 +34,8 @@ def _mentions(path: Path, *words: bytes) -> bool:
 
 
 class PythonStorageManager(FormatManager):
+    """Manages a user's own model for the Python backend."""
+
     backend = "python"
     identity: ClassVar[Mapping[str, str]] = {"backend": backend}
     filename = "model.py"

@@ -11,9 +11,9 @@ from triton_operator.formats.written_paths import (
     SOME_FOLDER,
     SOME_TEXT,
     SOME_VERSION,
+    FileText,
     Mention,
     Script,
-    Text,
     literals,
 )
 from triton_operator.modelconfig import ModelConfig
@@ -36,11 +36,11 @@ def who_names_folder(model: str, config: ModelConfig, tree: SourceTree, layout: 
     ((number, version),) = layout.versions.items()
     entries = {path.partition("/")[0] for path in version.files}
 
-    def names_version(text: Text) -> list[Mention]:
+    def names_version(text: FileText) -> list[Mention]:
         return [each for each in text.mentions(str(number)) if _is_version_folder(each, model, entries)]
 
     values = [each.string_value for each in config.parameters.values()]
-    if names_version(Text("\n".join([*values, *(output.label_filename for output in config.output)]))):
+    if names_version(FileText("\n".join([*values, *(output.label_filename for output in config.output)]))):
         return "the config"
     for path, text in _texts(tree, str(number), version.files, layout.shared.files):
         found = names_version(text)
@@ -98,7 +98,7 @@ def _imported_packages(script: Script) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _texts(tree: SourceTree, wanted: str, *folders: Mapping[str, str]) -> Iterator[tuple[str, Text]]:
+def _texts(tree: SourceTree, wanted: str, *folders: Mapping[str, str]) -> Iterator[tuple[str, FileText]]:
     """Reads the scripts and settings files that contain `wanted`."""
     for files in folders:
         for target, source in files.items():

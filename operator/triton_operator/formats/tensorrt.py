@@ -10,6 +10,8 @@ from triton_operator.modelconfig import ModelConfig
 
 
 class TensorRTStorageManager(FormatManager):
+    """Manages an engine for the TensorRT backend."""
+
     backend = "tensorrt"
     identity: ClassVar[Mapping[str, str]] = {"platform": "tensorrt_plan"}
     filename = "model.plan"

@@ -45,7 +45,7 @@ class Mention:
     """Where the name starts in the value of `node`, or else in the text."""
 
 
-class Text:
+class FileText:
     """A settings file or a parameter's value, in which any word may be a path."""
 
     def __init__(self, text: str) -> None:
@@ -64,7 +64,7 @@ class Text:
 _Piece = tuple[str, ast.expr | None]
 
 
-class Script(Text):
+class Script(FileText):
     """Python source, in which only strings, and expressions that join them, are paths."""
 
     def __init__(self, text: str, tree: ast.AST) -> None:
@@ -177,7 +177,7 @@ class Script(Text):
         return [(SOME_FOLDER if _FOLDER_WORDS.search(source) else SOME_TEXT, None)]
 
 
-def read(file: str, content: bytes) -> Text:
+def read(file: str, content: bytes) -> FileText:
     """Reads a file for its paths. A script that this Python cannot parse is read as plain text."""
     text = content.decode(errors="surrogateescape")
     if file.endswith(".py"):
@@ -186,7 +186,7 @@ def read(file: str, content: bytes) -> Text:
             warnings.catch_warnings(action="ignore"),
         ):
             return Script(text, ast.parse(text.removeprefix("\ufeff")))
-    return Text(text)
+    return FileText(text)
 
 
 def literals(code: ast.AST) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from triton_operator.gateway.errors import Rejection
 from triton_operator.gateway.inference import Answer, Question, answer
 from triton_operator.gateway.models import PUBLIC_NAME, ServedModel
-from triton_operator.gateway.pools import Connection, Failed, NotServed, Pool, Unreachable
+from triton_operator.gateway.pools import Connection, Failed, NoConnection, NotServed, Pool
 
 T = TypeVar("T")
 Translate = Callable[[ServedModel], Question]
@@ -66,7 +66,7 @@ class TritonClient:
                         result = await ask(connection)
                 except NotServed:
                     pass
-                except Unreachable as error:
+                except NoConnection as error:
                     problem = f"Triton at {pool.name} is unreachable: {error}"
                 except Failed as error:
                     problem = f"Triton at {pool.name} failed: {error}"
@@ -101,7 +101,7 @@ async def _infer(name: str, translate: Translate, connection: Connection) -> Ans
 async def _models_in(pool: Pool) -> list[ServedModel] | None:
     """Lists the models of one of a pool's replicas, or gives None if several attempts reach no replica."""
     for _ in range(_MOST_FAILURES):
-        with suppress(Unreachable, NotServed):
+        with suppress(NoConnection, NotServed):
             async with pool.connection() as connection:
                 models = []
                 for name in filter(PUBLIC_NAME.fullmatch, await connection.names()):

@@ -23,6 +23,8 @@ _OTHER_NAMES = {"passage": "document", "search_document": "document", "search_qu
 
 
 class EmbeddingRequest(BaseModel):
+    """The body of POST /v1/embeddings."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     model: str

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-Body = TypeVar("Body", bound=BaseModel)
+T = TypeVar("T", bound=BaseModel)
 
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -25,7 +25,7 @@ class Rejection(Exception):
         return {"message": self.message}
 
 
-def parse(kind: type[Body], body: bytes) -> Body:
+def parse(kind: type[T], body: bytes) -> T:
     """Reads a request's JSON, or raises a Rejection that names the first field at fault."""
     try:
         return kind.model_validate_json(body.removeprefix(_BYTE_ORDER_MARK))

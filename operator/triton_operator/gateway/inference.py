@@ -27,6 +27,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
+    """What a model answered to a Question, with a row for each text."""
+
     outputs: Mapping[str, NDArray[np.float32]]
     tokens: list[int] | None
     """For each row, the tokens that the model read. None unless the model counted them in every row."""

@@ -50,7 +50,7 @@ class NotServed(Exception):
     """The replica has no such model."""
 
 
-class Unreachable(Exception):
+class NoConnection(Exception):
     """The replica did not say whether it has the model. No text has been sent to it."""
 
 
@@ -93,7 +93,7 @@ class Connection:
         try:
             return await self._method(method)(request, timeout=_LOOKUP_SECONDS)
         except grpc.RpcError as error:
-            raise (NotServed if _is_unknown_model(error) else Unreachable)(error.details()) from None
+            raise (NotServed if _is_unknown_model(error) else NoConnection)(error.details()) from None
 
     def _method(self, name: str) -> Any:
         """Gives one method of Triton's API. The generated stub would build every method for each connection."""
@@ -141,7 +141,7 @@ class Pool:
         except NotServed:
             connection.expires = 0  # the next connection may reach a replica that has the model
             raise
-        except (Unreachable, Failed) as error:
+        except (NoConnection, Failed) as error:
             logger.info("Triton at %s did not answer: %s", self.name, error)
             connection.expires = 0
             await self.close()
@@ -157,7 +157,7 @@ class Pool:
                 return connection
             await connection.channel.close()
         if not self._addresses:
-            raise Unreachable("its name has no address in DNS")
+            raise NoConnection("its name has no address in DNS")
         self._addresses.rotate()  # gRPC connects to the first address that answers
         return Connection(f"ipv6:{','.join(self._addresses)}", self.name)
 

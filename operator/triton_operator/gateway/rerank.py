@@ -21,6 +21,8 @@ Positive = Annotated[int, Field(ge=1)]
 
 
 class RerankRequest(BaseModel):
+    """The body of POST /v1/rerank or /v2/rerank."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     model: str | None = None

@@ -29,7 +29,9 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
+    """The limits on requests, and how long the server goes on taking requests after SIGTERM."""
+
     max_body_bytes: int
     max_in_flight: int
     drain_seconds: float
@@ -38,7 +40,7 @@ class Settings:
 class Gateway:
     """Serves the routes until SIGTERM. A client that hangs up cancels its handler, and with it the call to Triton."""
 
-    def __init__(self, triton: TritonClient, keys: ApiKeys | None, settings: Settings) -> None:
+    def __init__(self, triton: TritonClient, keys: ApiKeys | None, settings: ServerSettings) -> None:
         self._triton, self._keys, self._settings = triton, keys, settings
         self._in_flight = 0
         self._stopping = asyncio.Event()

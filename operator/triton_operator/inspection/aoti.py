@@ -24,6 +24,8 @@ _USUAL_SIZE = 128
 
 @dataclass(frozen=True)
 class Loaded:
+    """A package that torch has loaded, with the sizes that it was compiled for."""
+
     loader: Any
     inputs: tuple[Input, ...]
     shared: tuple[tuple[SharedAxis, ...], ...]

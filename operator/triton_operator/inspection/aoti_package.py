@@ -51,6 +51,8 @@ class AxisRange:
 
 @dataclass(frozen=True)
 class Input:
+    """The type and the sizes that a package accepts for one input."""
+
     data_type: str
     axes: tuple[AxisRange, ...]
 

@@ -11,6 +11,8 @@ _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 
 
 class NamedFile(NamedTuple):
+    """A file that a config needs, with the field that names it."""
+
     path: str
     """The path, relative to the model's directory."""
     field: str

@@ -9,6 +9,8 @@ from triton_operator.modelconfig.proto import ModelConfig, type_name
 
 @dataclass(frozen=True)
 class TensorSignature:
+    """One input or output, as clients see it."""
+
     name: str
     data_type: str
     """The type's name, such as FP32. Empty if the config leaves it for Triton to complete."""
@@ -28,6 +30,8 @@ class TensorSignature:
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's inputs, outputs and largest batch."""
+
     inputs: tuple[TensorSignature, ...]
     outputs: tuple[TensorSignature, ...]
     max_batch_size: int

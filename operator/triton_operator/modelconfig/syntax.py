@@ -29,6 +29,8 @@ _PLACEHOLDER = re.compile(r"\$\{[\w.:-]{1,200}\}")
 
 
 class Token(NamedTuple):
+    """A piece of a config's text, with its offset and its line."""
+
     kind: str
     text: str
     start: int
@@ -77,9 +79,8 @@ def _tokens(text: str, origin: str, allow_placeholders: bool) -> Iterator[Token]
         token = Token(match.lastgroup or "", match[0], match.start(), line)
         if token.kind == "space":
             line += token.text.count("\n")
-        elif fault := _fault(
-            token, allow_placeholders or field == "string_value"
-        ):  # the backend may have a default
+        # A parameter may have a placeholder, since the backend may have a default for it.
+        elif fault := _fault(token, allow_placeholders or field == "string_value"):
             raise invalid(f"{origin}:{line}: {fault}")
         else:
             field = field if token.kind == "string" or token.text == ":" else token.text

@@ -86,9 +86,8 @@ def _expected_labels(test: ModelTest) -> list[str]:
     labels = []
     for tensor in tensors:
         for value in tensor.data or ():
-            with suppress(
-                KeyError, TypeError, ValueError
-            ):  # entities that are no JSON fail when the test runs
+            # Entities that are no JSON fail when the test runs.
+            with suppress(KeyError, TypeError, ValueError):
                 labels += (
                     [value] if tensor.name == "label" else [str(each["label"]) for each in json.loads(value)]
                 )

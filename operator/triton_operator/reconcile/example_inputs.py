@@ -100,9 +100,8 @@ def _in_version(revision: Revision, store: ModelStore, name: str) -> Path:
 def _at_inspected_sizes(signature: Signature, findings: Findings) -> list[ExampleInput | None]:
     """Makes up one row in the sizes that the model ran on, since an axis that may vary can still have a least size."""
     ports = [each for each in signature.inputs if not each.optional]
-    with suppress(
-        StallingError, ValueError, IndexError
-    ):  # a config that was not checked need not fit the model
+    # A config that was not checked need not fit the model.
+    with suppress(StallingError, ValueError, IndexError):
         positions = bind_inputs([each.name for each in ports], findings)
         rows = [1] if signature.max_batch_size else []
         return [

@@ -129,6 +129,8 @@ class Attempts:
 
 @dataclass
 class _Attempt:
+    """One load on one replica, which counts as a death unless the server is seen to survive it."""
+
     attempts: Attempts
     load: str
     replica: Replica

@@ -34,6 +34,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class SandboxMode(StrEnum):
+    """The values of --sandbox."""
+
     AUTO = "auto"
     """Confines as far as the kernel can, and warns where it has no Landlock."""
     REQUIRED = "required"

@@ -49,6 +49,8 @@ class Task(_Message):
 
 
 class Order(_Message):
+    """A task for a worker, with the limits under which it runs."""
+
     task: Task
     scratch: Path
     limits: Limits
@@ -58,6 +60,8 @@ class Order(_Message):
 
 
 class Reply(_Message):
+    """A worker's result, or else why its task failed."""
+
     findings: Findings | None = None
     proven: Proven | None = None
     reason: Reason | None = None

@@ -26,6 +26,8 @@ _OPTIONS = (
 
 
 class GrpcLoader:
+    """Sends load commands to one server's gRPC port."""
+
     def __init__(self, address: str, headers: Mapping[str, str]) -> None:
         self._address, self._headers = address, headers
         self._closed_until = 0.0

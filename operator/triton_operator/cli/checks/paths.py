@@ -22,6 +22,8 @@ def check(paths: Iterable[Path], limits: Limits) -> Iterator[PathReport]:
 
 
 class _PathChecker:
+    """Passes each path to the checker for its kind."""
+
     def __init__(self, limits: Limits) -> None:
         self._manifests, self._models = ManifestChecker(), ModelChecker(limits)
         self._config_problems = partial(config_problems, limits=limits)

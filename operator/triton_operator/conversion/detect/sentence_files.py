@@ -61,6 +61,8 @@ _OTHER_MODALITIES = {"image", "audio", "video", "chat_template"}
 
 @dataclass(frozen=True)
 class SentenceModel:
+    """What the files of a sentence-transformers model say about loading it."""
+
     library: Literal["SentenceTransformer", "CrossEncoder"]
     transformer: str
     """The folder of its first module, which has config.json, the weights and the tokeniser."""

@@ -29,6 +29,8 @@ InputShapes = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Guard:
+    """A condition on the sizes of the inputs, outside which an export is not known to be right."""
+
     code: str
     """A Python expression, in which sizes[i][j] is the size of axis j of tensor input i."""
     message: str
@@ -84,6 +86,8 @@ def limits_of(bounds: Any) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class _Range:
+    """The sizes from `least` to `most` that leave `remainder` when divided by `step`."""
+
     least: int = 0
     most: int = _LARGEST
     step: int = 1

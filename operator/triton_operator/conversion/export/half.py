@@ -50,9 +50,8 @@ def convert(original: Original, out: Path, threads: int) -> Proven:
     ir.external_data.load_to_model(model)
     path.with_name(f"{path.name}.data").unlink(missing_ok=True)
     onnx_file.write(model, path)
-    if (
-        path.name == onnx_file.MODEL
-    ):  # any other graph is the network of a model that has requests for its trial
+    # Any other graph is the network of a model that has requests for its trial.
+    if path.name == onnx_file.MODEL:
         _save_answers(runs, [value.name or "" for value in model.graph.outputs], path.with_name(FP32_ANSWERS))
     del model, nodes
     difference = _difference(path, runs, threads)

@@ -89,10 +89,8 @@ def _watching_loads(load: Callable[[], Any]) -> tuple[Any, list[tuple[Any, dict[
         options |= {"dtype": torch.float32, "output_loading_info": True, **pretrained.OFFLINE}
         loads.append(from_pretrained(kind, *arguments, **options))
         config = loads[-1][0].config
-        config.use_cache, config.return_dict = (
-            False,
-            True,
-        )  # neither changes an answer, and the export needs both
+        # Neither setting changes an answer, and the export needs both.
+        config.use_cache, config.return_dict = False, True
         return loads[-1][0]
 
     with mock.patch.object(transformers.PreTrainedModel, "from_pretrained", classmethod(watched)):

@@ -82,6 +82,8 @@ def _suit_sandbox(threads: int) -> None:
 
 @dataclass(frozen=True)
 class TableOriginal:
+    """A tabular model as its library loaded it, with the program that was read from it."""
+
     model: Any
     program: Program
     prediction: Prediction

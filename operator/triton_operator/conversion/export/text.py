@@ -50,7 +50,7 @@ Texts = Sequence[tuple[str | None, ...]]
 
 
 @dataclass(frozen=True)
-class Answer:
+class TextAnswer:
     """What the library answers for one text."""
 
     numbers: dict[str, Array]
@@ -96,7 +96,7 @@ class TextOriginal:
 
     recipe: Recipe
     reference: Reference
-    ask: Callable[..., Answer]
+    ask: Callable[..., TextAnswer]
     """Has the library answer one row of a request alone, through the call that the model's author would make."""
     forward: Callable[[dict[str, Tensor]], Tensor]
     """Runs the library's modules from tokens to the one tensor that is decoded. This becomes the network."""
@@ -110,10 +110,8 @@ class TextOriginal:
     """The prompts that a request may name. The empty name has the default prompt, if there is one."""
 
     def convert(self, out: Path) -> Proven:
-        answers, settings = (
-            self._answers + self._prompted_answers,
-            self._settings(),
-        )  # before the model is touched
+        # These are read before the model is touched.
+        answers, settings = self._answers + self._prompted_answers, self._settings()
         backend = tokenizers.Tokenizer.from_str(self.reference.caller.tokenizer.backend_tokenizer.to_str())
         backend.no_padding()
         backend.no_truncation()
@@ -182,12 +180,12 @@ class TextOriginal:
         return {"": Prompt("", self.limit)} | self.prompts
 
     @cached_property
-    def _answers(self) -> list[tuple[Texts, list[Answer]]]:
+    def _answers(self) -> list[tuple[Texts, list[TextAnswer]]]:
         tokeniser = self.reference.caller.tokenizer
         return self._asked(proof_requests(tokeniser, self._vocabulary, self.limit, pairs=self.takes_pairs))
 
     @cached_property
-    def _prompted_answers(self) -> list[tuple[Texts, list[Answer]]]:
+    def _prompted_answers(self) -> list[tuple[Texts, list[TextAnswer]]]:
         """Asks one request with a short text for each named prompt. Each new length to cut at gets a long text too."""
         rows, cuts = [], set[tuple[int, bool]]()
         for name, prompt in self.prompts.items():
@@ -199,9 +197,9 @@ class TextOriginal:
             rows += [(text, None, name) for text in ([long, *short] if is_new else short[:1])]
         return self._asked([rows]) if any(self.prompts) else []
 
-    def _asked(self, requests: Sequence[Texts]) -> list[tuple[Texts, list[Answer]]]:
+    def _asked(self, requests: Sequence[Texts]) -> list[tuple[Texts, list[TextAnswer]]]:
         """Asks the library each text. A text that it rejects, as some do an empty one, is left out."""
-        answered: list[tuple[Texts, list[Answer]]] = []
+        answered: list[tuple[Texts, list[TextAnswer]]] = []
         errors = []
         for request in requests:
             answers = {}
@@ -305,7 +303,7 @@ def _columns(request: Texts) -> dict[str, Any]:
     return {name: column for name, column in columns if column[0] is not None}
 
 
-def _difference(served: Any, request: Texts, expected: Sequence[Answer]) -> float:
+def _difference(served: Any, request: Texts, expected: Sequence[TextAnswer]) -> float:
     """Gives the largest difference between the served answers to a request and the library's, or raises."""
     tensors = {
         name: np.array([[text.encode()] for text in column], object)
@@ -337,7 +335,7 @@ def _score_difference(expected: str, got: str) -> float:
     return float(max((abs(wanted["score"] - ours["score"]) for wanted, ours in pairs), default=0))
 
 
-def _exchange(request: Texts, expected: Sequence[Answer]) -> Exchange:
+def _exchange(request: Texts, expected: Sequence[TextAnswer]) -> Exchange:
     """Holds the library's answer to a request, which the trial requires of Triton."""
     rows = len(request)
     outputs = [

@@ -44,9 +44,8 @@ def load(folder: Path) -> tuple[Any, bool]:
             "The tokeniser", lambda: transformers.AutoTokenizer.from_pretrained(folder, **OFFLINE)
         )
     except StallingError as error:
-        if not isinstance(
-            error.__cause__, ImportError
-        ):  # a class that needs another library ignores the file
+        # A class that needs another library ignores the file.
+        if not isinstance(error.__cause__, ImportError):
             with suppress(Exception):  # a class fails on a vocabulary of another kind than its own
                 return _usable(_from_file(folder, None)), True
         raise error
@@ -86,9 +85,8 @@ def _from_file(folder: Path, by_class: Any, **options: Any) -> Any:
             setattr(getattr(backend, part), setting, stated[key])
     if by_class is not None:
         tokeniser.model_input_names = by_class.model_input_names
-    if (
-        tokeniser.pad_token is None
-    ):  # sentence-transformers needs one even for a single text, and masks it out
+    # sentence-transformers needs a padding token even for a single text, and masks it out.
+    if tokeniser.pad_token is None:
         candidates = (getattr(by_class, "pad_token", None), "[PAD]", "<pad>")
         tokeniser.pad_token = next(
             (each for each in candidates if each and backend.token_to_id(each) is not None), None

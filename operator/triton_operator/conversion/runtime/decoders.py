@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .tokens import Array, Row
+from .tokens import Array, TokenRow
 
 Settings = dict[str, Any]
 Raw = dict[int, Array]
-Decoder = Callable[[Settings, bytes, Sequence[Row], Raw], dict[str, Array]]
+Decoder = Callable[[Settings, bytes, Sequence[TokenRow], Raw], dict[str, Array]]
 """Takes the model's settings, a text, the text's rows, and the network's output by each row's index."""
 
 
@@ -29,11 +29,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _embedding(settings: Settings, text: bytes, rows: Sequence[Row], raw: Raw) -> dict[str, Array]:
+def _embedding(settings: Settings, text: bytes, rows: Sequence[TokenRow], raw: Raw) -> dict[str, Array]:
     return {"embedding": raw[0]}
 
 
-def _label(settings: Settings, text: bytes, rows: Sequence[Row], raw: Raw) -> dict[str, Array]:
+def _label(settings: Settings, text: bytes, rows: Sequence[TokenRow], raw: Raw) -> dict[str, Array]:
     logits = raw[0]
     return {
         "label": np.array([settings["labels"][logits.argmax()].encode()], object),
@@ -42,7 +42,7 @@ def _label(settings: Settings, text: bytes, rows: Sequence[Row], raw: Raw) -> di
     }
 
 
-def _entities(settings: Settings, text: bytes, rows: Sequence[Row], raw: Raw) -> dict[str, Array]:
+def _entities(settings: Settings, text: bytes, rows: Sequence[TokenRow], raw: Raw) -> dict[str, Array]:
     characters = text.decode()
     found = [
         entity
@@ -54,7 +54,7 @@ def _entities(settings: Settings, text: bytes, rows: Sequence[Row], raw: Raw) ->
     return {"entities": np.array([listed.encode()], object)}
 
 
-def _entities_in(tags: Sequence[str], text: str, row: Row, logits: Array) -> Iterator[dict[str, Any]]:
+def _entities_in(tags: Sequence[str], text: str, row: TokenRow, logits: Array) -> Iterator[dict[str, Any]]:
     """Joins neighbouring tokens that have one tag, B- and I- aside. A B- tag always begins another entity."""
     assert row.spans is not None
     best, scores = logits.argmax(-1), _softmax(logits).max(-1)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime import backend  # type: ignore[import-not-found]
-from runtime.text_model import CPU, GPU, Request, TextModel  # type: ignore[import-not-found]
+from runtime.text_model import CPU, GPU, TextModel, TextRequest  # type: ignore[import-not-found]
 
 _FOLDER = Path(__file__).parent
 
@@ -23,9 +23,8 @@ class TritonPythonModel:
         settings = json.loads((_FOLDER / "text-model.json").read_bytes())
         if (most := backend.whole_number(args, "MAX_TOKENS")) is not None:
             settings["max_tokens"] = most
-        device = (
-            GPU if args["model_instance_kind"] == "GPU" else CPU
-        )  # the network has the same instance groups
+        # The network has the same instance groups.
+        device = GPU if args["model_instance_kind"] == "GPU" else CPU
         model = TextModel(
             settings, _load_tokenizer(), lambda tensors: network.run(tensors, ["output"])["output"], device
         )
@@ -57,4 +56,4 @@ def _read(request: Any) -> Any:
         parameters = json.loads(request.parameters())
     except UnicodeDecodeError:
         raise ValueError("the request's parameters are not UTF-8") from None
-    return Request(*inputs, parameters.get("count_tokens") is True)
+    return TextRequest(*inputs, parameters.get("count_tokens") is True)

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .decoders import DECODERS
-from .tokens import Array, Row, Text, Tokeniser
+from .tokens import Array, Text, Tokeniser, TokenRow
 
-Network = Callable[[dict[str, Array]], Array]
+RunNetwork = Callable[[dict[str, Array]], Array]
 Outputs = dict[str, Array]
-_Tokenised = list[list[Row] | ValueError]
+_Tokenised = list[list[TokenRow] | ValueError]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Device:
 CPU, GPU = Device(2048, 16), Device(8192, 1024)
 
 
-class Request(NamedTuple):
+class TextRequest(NamedTuple):
     """A request's inputs, each of shape [B, 1]."""
 
     text: Array
@@ -51,15 +51,15 @@ class TextModel:
     """Tokenises requests, pads rows of similar length into runs of the network, and decodes the results."""
 
     def __init__(
-        self, settings: dict[str, Any], tokenizer: Any, network: Network, device: Device = CPU
+        self, settings: dict[str, Any], tokenizer: Any, network: RunNetwork, device: Device = CPU
     ) -> None:
         self._settings, self._network, self._device = settings, network, device
         self._tokeniser, self._decode = Tokeniser(tokenizer, settings), DECODERS[settings["decoder"]]
         self._ahead = ThreadPoolExecutor(1)  # its thread starts only once there is a second portion
 
     def answer(self, requests: Sequence[Sequence[Any]]) -> list[Outputs | Exception]:
-        """Answers requests in shared runs. Each is the first fields of a Request, and gets its outputs or its error."""
-        answers = _Answers([Request(*each) for each in requests])
+        """Answers requests in shared runs, each with its outputs or its error. A request may be a plain tuple."""
+        answers = _Answers([TextRequest(*each) for each in requests])
         try:
             for _ in self._steps(answers):
                 pass
@@ -72,11 +72,11 @@ class TextModel:
                 )
         return [answers.done[number] for number in range(len(requests))]
 
-    def is_large(self, request: Request) -> bool:
+    def is_large(self, request: TextRequest) -> bool:
         """Says whether a request is more work than other requests should have to wait for."""
         return sum(self._costs(request)) > self._device.run_tokens
 
-    def answer_in_turns(self, request: Request) -> Generator[None, None, Outputs | Exception]:
+    def answer_in_turns(self, request: TextRequest) -> Generator[None, None, Outputs | Exception]:
         """Answers a large request, and yields between runs of the network. Few texts are held as tokens."""
         answers = _Answers([request])
         for _ in self._steps(answers):
@@ -98,7 +98,7 @@ class TextModel:
             ]
             yield from self._runs(sound, answers)
 
-    def _tokenised(self, requests: Sequence[Request]) -> Iterator[tuple[list[Text], _Tokenised]]:
+    def _tokenised(self, requests: Sequence[TextRequest]) -> Iterator[tuple[list[Text], _Tokenised]]:
         """Yields each portion with its rows, and meanwhile tokenises the next portion in another thread."""
         portions, ahead = list(self._portions(requests)), None
         for index, portion in enumerate(portions):
@@ -107,7 +107,7 @@ class TextModel:
                 ahead = self._ahead.submit(self._tokeniser.tokenise, portions[index + 1])
             yield portion, tokenised
 
-    def _portions(self, requests: Sequence[Request]) -> Iterator[list[Text]]:
+    def _portions(self, requests: Sequence[TextRequest]) -> Iterator[list[Text]]:
         texts = [text for number, request in enumerate(requests) for text in _texts_of(request, number)]
         costs = [cost for request in requests for cost in self._costs(request)]
         portion: list[Text] = []
@@ -119,13 +119,13 @@ class TextModel:
         if portion:
             yield portion
 
-    def _costs(self, request: Request) -> list[int]:
+    def _costs(self, request: TextRequest) -> list[int]:
         sizes = list(map(len, request.text.flat))
         if request.text_pair is not None:
             sizes = [size + len(pair) for size, pair in zip(sizes, request.text_pair.flat, strict=True)]
         return self._tokeniser.costs(sizes)
 
-    def _runs(self, texts: Sequence[tuple[Text, list[Row]]], answers: _Answers) -> Iterator[None]:
+    def _runs(self, texts: Sequence[tuple[Text, list[TokenRow]]], answers: _Answers) -> Iterator[None]:
         """Runs the network on a portion, and decodes each text once all its rows have been run."""
         rows = [row for _, own in texts for row in own]
         places = [(text, window) for text, (_, own) in enumerate(texts) for window in range(len(own))]
@@ -140,7 +140,7 @@ class TextModel:
                     answers.add(text, own, self._decode(self._settings, text.text, own, results))
             yield
 
-    def _padded(self, rows: Sequence[Row]) -> dict[str, Array]:
+    def _padded(self, rows: Sequence[TokenRow]) -> dict[str, Array]:
         lengths = np.array([len(row.ids) for row in rows])
         positions = np.arange(lengths[-1])
         mask = positions < lengths[:, None]
@@ -158,7 +158,7 @@ class TextModel:
         }
         return {name: np.asarray(tensors[name](), np.int64) for name in self._settings["inputs"]}
 
-    def _groups(self, rows: Sequence[Row]) -> Iterator[list[int]]:
+    def _groups(self, rows: Sequence[TokenRow]) -> Iterator[list[int]]:
         """Puts rows of similar length together, the longest of each group last."""
         # BART looks for a token in the whole batch, and takes every row to have as many of that token.
         marker, shares = self._settings["marker"], self._settings["shares"]
@@ -181,13 +181,13 @@ class TextModel:
 class _Answers:
     """Collects the outputs of texts, which come in any order, into the answers to their requests."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[TextRequest]) -> None:
         self.requests = requests
         self.done: dict[int, Outputs | Exception] = {}
         """The answer or the error of each request that has one, by the request's index."""
         self._outputs: list[dict[int, Outputs]] = [{} for _ in requests]
 
-    def add(self, text: Text, rows: Sequence[Row], outputs: Outputs) -> None:
+    def add(self, text: Text, rows: Sequence[TokenRow], outputs: Outputs) -> None:
         request, answered = self.requests[text.request], self._outputs[text.request]
         if request.count_tokens:
             outputs["token_count"] = np.array([sum(len(row.ids) for row in rows)], np.int32)
@@ -197,7 +197,7 @@ class _Answers:
             self.done[text.request] = {name: np.array([each[name] for each in ordered]) for name in outputs}
 
 
-def _texts_of(request: Request, number: int) -> list[Text]:
+def _texts_of(request: TextRequest, number: int) -> list[Text]:
     count = request.text.size
     pairs = [None] * count if request.text_pair is None else request.text_pair.flat
     names = [b""] * count if request.prompt_name is None else request.prompt_name.flat

@@ -51,7 +51,7 @@ class Prompt:
 
 
 @dataclass(slots=True)
-class Row:
+class TokenRow:
     """One sequence for the network: a text, a pair of texts, or a window of a long text."""
 
     ids: list[int]
@@ -87,9 +87,9 @@ class Tokeniser:
             return costs
         return [min(tokens, self._limit + tokens // 64) for tokens in costs]
 
-    def tokenise(self, texts: Sequence[Text]) -> list[list[Row] | ValueError]:
+    def tokenise(self, texts: Sequence[Text]) -> list[list[TokenRow] | ValueError]:
         """Gives one row for each text or pair, or several if the task reads a long text in windows, or its error."""
-        results: dict[int, list[Row] | ValueError] = {}
+        results: dict[int, list[TokenRow] | ValueError] = {}
         read: dict[int, tuple[str, str | None, Prompt]] = {}
         for index, each in enumerate(texts):
             try:
@@ -137,7 +137,7 @@ class Tokeniser:
         except UnicodeDecodeError as error:
             raise ValueError(f"{tensor} {row} is not UTF-8: {error.reason} at byte {error.start}") from None
 
-    def _rows(self, text: str, pair: str | None, prompt: Prompt, whole: Any, number: int) -> list[Row]:
+    def _rows(self, text: str, pair: str | None, prompt: Prompt, whole: Any, number: int) -> list[TokenRow]:
         """Gives the rows of the text with this number. `whole` has its uncut tokens, if those are known."""
         if self._windows:
             first = self._encode(text, special=True)
@@ -146,7 +146,7 @@ class Tokeniser:
             if whole is None or len(whole[0]) > prompt.limit:
                 cut = self._truncated(text, pair, prompt.limit, f"text {number}")
                 whole = cut.ids, cut.type_ids
-            rows = [Row(whole[0], whole[1], prompt.unpooled)]
+            rows = [TokenRow(whole[0], whole[1], prompt.unpooled)]
         for row in rows:
             if len(row.ids) > self._most:
                 raise ValueError(
@@ -213,7 +213,7 @@ class Tokeniser:
         return self._backend.encode_batch([text], add_special_tokens=special)[0]
 
 
-def _window(encoding: Any) -> Row:
+def _window(encoding: Any) -> TokenRow:
     spans = np.array(encoding.offsets, np.int64).reshape(-1, 2)
     spans[np.array(encoding.special_tokens_mask, bool)] = -1
-    return Row(encoding.ids, encoding.type_ids, spans=spans)
+    return TokenRow(encoding.ids, encoding.type_ids, spans=spans)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_operator.conversion.export import prompts, sentence_models
 from triton_operator.conversion.export.libraries import Reference, load_reference
-from triton_operator.conversion.export.text import Answer, TextOriginal, length_limit
+from triton_operator.conversion.export.text import TextAnswer, TextOriginal, length_limit
 from triton_operator.conversion.recipe import Recipe
 
 _SETTINGS = {"decoder": "embedding"}
@@ -24,8 +24,8 @@ def _encoded(recipe: Recipe, reference: Reference) -> TextOriginal:
     model, limit = reference.caller, sentence_models.limit_of(reference)
     model.prompts |= recipe.prompts
 
-    def ask(text: str, pair: str | None, prompt_name: str = "") -> Answer:
-        return Answer({"embedding": prompts.encode(model, text, prompt_name, recipe.options)})
+    def ask(text: str, pair: str | None, prompt_name: str = "") -> TextAnswer:
+        return TextAnswer({"embedding": prompts.encode(model, text, prompt_name, recipe.options)})
 
     def forward(tokens: dict[str, Tensor]) -> Tensor:
         with prompts.pooling_only(model, tokens.pop("pooling_mask", None)) as marks:
@@ -49,13 +49,13 @@ def _averaged(recipe: Recipe, reference: Reference) -> TextOriginal:
     limit = length_limit(reference)
     named = prompts.plain_prompts(recipe.prompts, limit)
 
-    def ask(text: str, pair: str | None, prompt_name: str = "") -> Answer:
+    def ask(text: str, pair: str | None, prompt_name: str = "") -> TextAnswer:
         tokens = reference.caller(
             named[prompt_name].text + text,
             return_tensors=True,
             tokenize_kwargs={"truncation": True, "max_length": limit},
         )
-        return Answer({"embedding": np.asarray(tokens[0]).mean(0)})
+        return TextAnswer({"embedding": np.asarray(tokens[0]).mean(0)})
 
     def forward(tokens: dict[str, Tensor]) -> Tensor:
         vectors: Tensor = reference.model(**tokens)[0]

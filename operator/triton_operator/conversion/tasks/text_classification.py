@@ -18,7 +18,7 @@ from triton_operator.conversion.export.labels import (
     scores_in_order,
 )
 from triton_operator.conversion.export.libraries import Reference, load_reference
-from triton_operator.conversion.export.text import Answer, TextOriginal, length_limit, margin_of
+from triton_operator.conversion.export.text import TextAnswer, TextOriginal, length_limit, margin_of
 from triton_operator.conversion.recipe import OWN_EXPORT, Recipe, cannot_convert
 from triton_operator.conversion.runtime.tokens import Prompt
 
@@ -35,13 +35,13 @@ def _pipeline(recipe: Recipe, reference: Reference) -> TextOriginal:
     config, limit = reference.model.config, length_limit(reference, recipe.options.get("max_length"))
     options = recipe.options | {"top_k": None, "truncation": True, "max_length": limit}
 
-    def ask(text: str, pair: str | None) -> Answer:
+    def ask(text: str, pair: str | None) -> TextAnswer:
         with reference.recording_logits() as seen:
             (ranked,) = reference.caller([{"text": text, "text_pair": pair}], **options)
         (logits,) = seen
         scores = scores_in_order(ranked, logits)
         margin = margin_of(logits) if len(ranked) == 1 or ranked[0]["score"] > ranked[1]["score"] else 0
-        return Answer({"scores": scores, "logits": logits}, {"label": str(ranked[0]["label"])}, margin)
+        return TextAnswer({"scores": scores, "logits": logits}, {"label": str(ranked[0]["label"])}, margin)
 
     activation = activation_of(config, recipe.options.get("function_to_apply"))
     return _original(
@@ -72,7 +72,7 @@ def _cross_encoder(recipe: Recipe, reference: Reference) -> TextOriginal:
         "none": torch.clone,
     }
 
-    def ask(text: str, pair: str | None) -> Answer:
+    def ask(text: str, pair: str | None) -> TextAnswer:
         if pair is None:  # predict takes only pairs
             logits = model(model.preprocess([text], prompt=prompt))["scores"]
             scores = model.activation_fn(logits)
@@ -81,7 +81,7 @@ def _cross_encoder(recipe: Recipe, reference: Reference) -> TextOriginal:
             scores = model.predict([(text, pair)], convert_to_tensor=True) if kind in _ACTIVATIONS else logits
         scores = scores if kind in _ACTIVATIONS else as_documented[usual](logits.flatten())
         numbers = {"scores": np.asarray(scores.flatten()), "logits": np.asarray(logits.flatten())}
-        return Answer(numbers, {"label": labels[logits.argmax()]}, margin_of(numbers["logits"]))
+        return TextAnswer(numbers, {"label": labels[logits.argmax()]}, margin_of(numbers["logits"]))
 
     def forward(tokens: dict[str, Tensor]) -> Tensor:
         return sentence_models.features_of(model, tokens)["scores"]
@@ -94,7 +94,7 @@ def _cross_encoder(recipe: Recipe, reference: Reference) -> TextOriginal:
 def _original(
     recipe: Recipe,
     reference: Reference,
-    ask: Callable[[str, str | None], Answer],
+    ask: Callable[[str, str | None], TextAnswer],
     forward: Callable[[dict[str, Tensor]], Tensor],
     limit: int,
     labels: Sequence[str],

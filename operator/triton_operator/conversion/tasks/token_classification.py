@@ -6,7 +6,7 @@ from pathlib import Path
 from triton_operator.api.tensors import ENTITIES
 from triton_operator.conversion.export.labels import labels_of, listed
 from triton_operator.conversion.export.libraries import load_reference
-from triton_operator.conversion.export.text import Answer, TextOriginal, length_limit, margin_of
+from triton_operator.conversion.export.text import TextAnswer, TextOriginal, length_limit, margin_of
 from triton_operator.conversion.recipe import Recipe
 
 _MOST_OVERLAP, _MOST_NAMED = 128, 200
@@ -21,7 +21,7 @@ def load(recipe: Recipe, root: Path) -> TextOriginal:
     )
     options = {"stride": min(limit // 4, _MOST_OVERLAP), "ignore_labels": ["O"]} | recipe.options
 
-    def ask(text: str, pair: str | None) -> Answer:
+    def ask(text: str, pair: str | None) -> TextAnswer:
         with reference.recording_logits() as seen:
             (found,) = pipeline([text], aggregation_strategy="simple", **options)
         entities = [
@@ -38,7 +38,7 @@ def load(recipe: Recipe, root: Path) -> TextOriginal:
             for word in [text[start:end].strip()]
         ]
         margin = min(map(margin_of, seen))
-        return Answer({}, {ENTITIES: json.dumps(entities, ensure_ascii=False)}, margin)
+        return TextAnswer({}, {ENTITIES: json.dumps(entities, ensure_ascii=False)}, margin)
 
     ignored = options["ignore_labels"]
     settings = {

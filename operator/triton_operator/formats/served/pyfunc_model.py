@@ -17,6 +17,8 @@ _FOLDER = Path(__file__).parent
 
 
 class TritonPythonModel:
+    """Passes each request to the model's process."""
+
     def initialize(self, args: "dict[str, str]") -> None:
         self._start()
 

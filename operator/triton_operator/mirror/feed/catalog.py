@@ -26,6 +26,8 @@ _CACHED_FILE_LISTS = 16
 
 @dataclass(frozen=True, slots=True)
 class _Published:
+    """What the feed keeps in memory of one published model."""
+
     summary: ModelSummary
     pools: frozenset[str]
     members: tuple[str, ...]
@@ -181,9 +183,8 @@ class Catalog:
 
     def _note(self, model: str, record: Record | None) -> None:
         entry, orders = self._describe(model, record), _orders_in(record)
-        with (
-            self._lock
-        ):  # both at once, so that a canary sees its order end only as its revision is published
+        # Both change at once, so that a canary sees its order end only as its revision is published.
+        with self._lock:
             if (entry, orders) == (self._published.get(model), self._orders.get(model, {})):
                 return
             if entry:
@@ -200,9 +201,8 @@ class Catalog:
     def _read_all(self) -> None:
         published, orders = {}, {}
         for model in {*self._volume.recorded_models(), *os.listdir(self._volume.root / self._volume.subpath)}:
-            with suppress(
-                StallingError, OSError
-            ):  # mirrors keep such a model for as long as it has a resource
+            # Mirrors keep a model whose record cannot be read for as long as it has a resource.
+            with suppress(StallingError, OSError):
                 record = self._volume.store(model).read()
                 if entry := self._describe(model, record):
                     published[model] = entry

@@ -257,9 +257,8 @@ class MirrorPass:
                 return OrderResult(asked, uploaded=self._upload())
             return OrderResult(order.id, findings=self._carry_out(order))
         except (ModelError, OSError) as error:
-            if isinstance(
-                error, StallingError
-            ):  # the operator remembers the refusal, and may ask again later
+            # The operator remembers the refusal, and may ask again later.
+            if isinstance(error, StallingError):
                 self._store.attempts.unlink(missing_ok=True)
             return OrderResult(order.id if order else asked, self._report_of(error))
 

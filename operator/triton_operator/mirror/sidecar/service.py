@@ -47,6 +47,8 @@ _LONGEST_DELAY, _DELAY_AFTER_TEST = 60.0, 3600.0
 
 @dataclass
 class _Model:
+    """What the operator wants of one model, what the mirror last reported, and when its next pass is due."""
+
     desired: DesiredModel = field(default_factory=DesiredModel)
     report: ModelReport = field(default_factory=ModelReport)
     due: float = 0
@@ -298,9 +300,8 @@ class Sidecar:
         self.health.not_ready = why
 
     def _why_kept_out(self, desired: DesiredState, *, in_service: bool) -> str | None:
-        if (
-            desired.peers_lack is None
-        ):  # the operator has yet to hear that this pod is out, or has failed a model
+        # The operator has yet to hear that this pod is out, or has failed a model.
+        if desired.peers_lack is None:
             return None if in_service else self.health.not_ready
         reports = {name: model.report for name, model in self._models.items()}
         lacking = readiness.lacking_models(desired, reports, in_service=in_service)

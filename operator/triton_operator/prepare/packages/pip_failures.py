@@ -25,7 +25,7 @@ _MAX_DETAIL, _MAX_CAUSES = 400, 4
 
 
 @dataclass(frozen=True)
-class Cause:
+class UnmetRequirement:
     """One of the requirements that pip could not meet together."""
 
     name: str
@@ -47,7 +47,7 @@ class Report:
     url_dependency: tuple[str, str] | None = None
     index_failure: str | None = None
     index_status: int = 0
-    causes: list[Cause] = field(default_factory=list)
+    causes: list[UnmetRequirement] = field(default_factory=list)
 
 
 def explain(output: str, python: TritonPython, secrets: Iterable[str], *, tritons_numpy: bool) -> Exception:
@@ -89,7 +89,7 @@ def explain(output: str, python: TritonPython, secrets: Iterable[str], *, triton
     )
 
 
-def _unmet(causes: list[Cause], python: TritonPython, tritons_numpy: bool) -> str:
+def _unmet(causes: list[UnmetRequirement], python: TritonPython, tritons_numpy: bool) -> str:
     names = {each.name for each in causes}
     if tritons_numpy and "numpy" in names:
         others = [
@@ -109,11 +109,11 @@ def _unmet(causes: list[Cause], python: TritonPython, tritons_numpy: bool) -> st
     return f"The requirements conflict: {_listed(causes)}.{constrained} Loosen one of them."
 
 
-def _listed(causes: list[Cause]) -> str:
+def _listed(causes: list[UnmetRequirement]) -> str:
     return ", and ".join(list(dict.fromkeys(map(str, causes)))[:_MAX_CAUSES])
 
 
-def _not_offered(cause: Cause, python: TritonPython) -> str | None:
+def _not_offered(cause: UnmetRequirement, python: TritonPython) -> str | None:
     """Says why the index has no wheel for a requirement, or returns None if it has one."""
     needed_by = f", which {cause.parent} needs" if cause.parent else ""
     if not cause.offered:

@@ -80,6 +80,8 @@ class Table:
 
 
 class ParquetTable(Table):
+    """A .parquet file."""
+
     advice = "Save it as Parquet again."
 
     def _open(self) -> Any:
@@ -123,6 +125,8 @@ def _from_arrow(column: Any) -> Array:
 
 
 class JsonLinesTable(Table):
+    """A .jsonl file, with an object for each row."""
+
     advice = "Save it as UTF-8, with one JSON object on each line."
 
     def _records(self) -> Iterator[tuple[dict[str, Any], int]]:
@@ -165,6 +169,8 @@ def in_chunks(
 
 
 class NpzTable(Table):
+    """An .npz file, with an array for each column."""
+
     advice = "Save it with numpy.savez(file, NAME=array, ...), with text as dtype=str."
 
     def _read_names(self, expected: Collection[str]) -> list[str]:

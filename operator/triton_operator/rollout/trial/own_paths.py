@@ -13,7 +13,7 @@ from pathlib import Path
 
 from triton_operator.formats import written_paths
 from triton_operator.formats.references import leads_into_model, written_parent
-from triton_operator.formats.written_paths import Mention, Text
+from triton_operator.formats.written_paths import FileText, Mention
 from triton_operator.modelconfig import ModelConfig, lenient_parse, parse
 from triton_operator.repository.record import CONFIG, Revision
 
@@ -48,9 +48,9 @@ class OwnPaths:
     """The places where a revision's files and config name the model's own folder."""
 
     model: str
-    files: Mapping[str, tuple[Text, list[Mention]]]
+    files: Mapping[str, tuple[FileText, list[Mention]]]
     """By path in the model's directory. A config is among them only if the operator cannot parse it."""
-    parameters: Mapping[str, tuple[Text, list[Mention]]]
+    parameters: Mapping[str, tuple[FileText, list[Mention]]]
 
     def files_for(self, trial: str) -> dict[str, bytes]:
         """Returns the new content of each file that names the folder, by path."""
@@ -71,13 +71,13 @@ def find_own_paths(
 ) -> OwnPaths:
     """Searches a revision for paths to the model's own folder. `locate` says where each of its files lies now."""
     config, entries = lenient_parse(revision.config), revision.entries()
-    texts = {} if config.ByteSize() else {CONFIG: Text(revision.config)}
+    texts = {} if config.ByteSize() else {CONFIG: FileText(revision.config)}
     # Parsing is slow, so it is spared for a file in which the name stands beside no slash or quote.
     hint = re.compile(rf"""/{re.escape(model)}(?![\w.-])|(?<![\w.-]){re.escape(model)}["'/]""".encode())
     for path, entry in (item for files in entries.values() for item in files.items()):
         if written_paths.is_searched(path, entry.size) and hint.search(data := locate(path).read_bytes()):
             texts[path] = written_paths.read(path, data)
-    values = {key: Text(value.string_value) for key, value in config.parameters.items()}
+    values = {key: FileText(value.string_value) for key, value in config.parameters.items()}
     mentions = {text: list(text.mentions(model)) for text in (*texts.values(), *values.values())}
     parents = {parent for found in mentions.values() for each in found if (parent := written_parent(each))}
     repository = find_repository(sorted(parents)) if parents else None
@@ -87,7 +87,7 @@ def find_own_paths(
             return parent in repository
         return leads_into_model(mention, entries)
 
-    def with_own(found: Mapping[str, Text]) -> dict[str, tuple[Text, list[Mention]]]:
+    def with_own(found: Mapping[str, FileText]) -> dict[str, tuple[FileText, list[Mention]]]:
         return {
             key: (text, own) for key, text in found.items() if (own := list(filter(is_own, mentions[text])))
         }

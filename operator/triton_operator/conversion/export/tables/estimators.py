@@ -400,9 +400,8 @@ def _calibrated(program: Program, model: Any, x: Features) -> Prediction:
                 fp32 = points.dtype == np.float32
                 each_class += program.add("interpolate", [feature], fp32=fp32, points=points, values=values)
         folds.append(_one_against_rest(program, each_class))
-    if (
-        "LightGBM" in program.saved_by
-    ):  # it was calibrated on probabilities, and would now be given raw scores
+    # Such a model was calibrated on probabilities, and would now be given raw scores.
+    if "LightGBM" in program.saved_by:
         raise unsupported(
             "a calibration of LightGBM 4.6 or earlier", f"Train it with {lightgbm_model.VERSION}"
         )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from triton_operator.conversion.export.tables.program import OWN_CODE, UNSEEN_COMPLAINT, Program
-from triton_operator.conversion.export.tables.reference import Answers, ask_library, request_of
+from triton_operator.conversion.export.tables.reference import LibraryAnswers, ask_library, request_of
 from triton_operator.conversion.export.tables.rows import ProofRows
 from triton_operator.conversion.recipe import cannot_convert
 from triton_operator.conversion.runtime.tables.table_model import TableModel
@@ -68,10 +68,10 @@ class Proof:
             )
         return Exchanges(tuple(each for each in requests if each.outputs[0].is_finite))
 
-    def _ask(self, rows: Any) -> Answers:
+    def _ask(self, rows: Any) -> LibraryAnswers:
         return ask_library(self._model, self._program, rows, self._classifies)
 
-    def _ask_one(self, row: Any) -> Answers | None:
+    def _ask_one(self, row: Any) -> LibraryAnswers | None:
         """Gives the library's answer to one row, or None if the library rejects the row or answers NaN."""
         try:
             answers = self._ask(row[:, None])
@@ -118,7 +118,7 @@ class Proof:
         if self._classifies:
             self._compare_labels(rows, outputs["label"][:, 0], expected)
 
-    def _compare_labels(self, rows: Any, labels: Any, expected: Answers) -> None:
+    def _compare_labels(self, rows: Any, labels: Any, expected: LibraryAnswers) -> None:
         second, first = np.sort(expected.values, axis=1)[:, -2:].T if expected.values.shape[1] > 1 else (0, 1)
         is_clear = first - second > 2 * TOLERANCE * np.maximum(1, np.abs(first))
         ours = np.array([each.decode() for each in labels])

@@ -16,7 +16,9 @@ from triton_operator.conversion.runtime.tables.table_model import FEATURES, TEXT
 
 
 @dataclass(frozen=True)
-class Answers:
+class LibraryAnswers:
+    """What the model's own library answers for some rows."""
+
     values: Any
     """[rows, outputs]: the scores, or a regressor's values."""
     labels: Any = None
@@ -41,7 +43,7 @@ def request_of(program: Program, rows: Any) -> dict[str, Any]:
     return request
 
 
-def ask_library(model: Any, program: Program, rows: Any, classifies: bool) -> Answers:
+def ask_library(model: Any, program: Program, rows: Any, classifies: bool) -> LibraryAnswers:
     try:
         return _ask(model, partial(_table, program, rows), classifies)
     except TypeError:
@@ -49,22 +51,22 @@ def ask_library(model: Any, program: Program, rows: Any, classifies: bool) -> An
         return _ask(model, lambda: _table(program, rows).astype(object), classifies)
 
 
-def _ask(model: Any, make_table: Callable[[], Any], classifies: bool) -> Answers:
+def _ask(model: Any, make_table: Callable[[], Any], classifies: bool) -> LibraryAnswers:
     table = make_table()
     if isinstance(model, xgboost.Booster | lightgbm_model.Booster):
         is_xgboost = isinstance(model, xgboost.Booster)
         values: Any = xgboost_model.ask_booster(model, table) if is_xgboost else model.predict(table)
         if not classifies:
-            return Answers(values.reshape(len(table), -1))
+            return LibraryAnswers(values.reshape(len(table), -1))
         scores = np.stack([1 - values, values], axis=1) if values.ndim == 1 else values
-        return Answers(scores, scores.argmax(axis=1).astype(str))
+        return LibraryAnswers(scores, scores.argmax(axis=1).astype(str))
     predicted = np.asarray(model.predict(table))
     if not classifies:
-        return Answers(predicted.reshape(len(table), -1))
+        return LibraryAnswers(predicted.reshape(len(table), -1))
     table = make_table()  # a step with copy=False has changed the first table
     scores = model.predict_proba(table) if hasattr(model, "predict_proba") else model.decision_function(table)
     scores = np.stack([-scores, scores], axis=1) if scores.ndim == 1 else scores
-    return Answers(scores, np.array([label_of(each) for each in predicted.ravel()]))
+    return LibraryAnswers(scores, np.array([label_of(each) for each in predicted.ravel()]))
 
 
 def _table(program: Program, rows: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from triton_operator.conversion.export.tables.program import Column, Program
-from triton_operator.conversion.runtime.tables.table_model import TEXT_UNIT, Step, TableModel
+from triton_operator.conversion.runtime.tables.table_model import TEXT_UNIT, TableModel, TableStep
 from triton_operator.conversion.runtime.tables.trees import Trees
 
 _ORDINARY, _FEWEST, _MOST = 1000, 1000, 40_000
@@ -24,6 +24,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class ProofRows:
+    """The rows on which a converted model is compared with its library, by kind."""
+
     ordinary: Any
     """Rows between the thresholds, with known categories."""
     odd: Any
@@ -191,7 +193,7 @@ class _Splits:
         return _number_at(low), _number_at(high), found
 
 
-def _leading_to(model: TableModel, step: int) -> list[Step]:
+def _leading_to(model: TableModel, step: int) -> list[TableStep]:
     """Lists the steps whose results a step needs. Other trees are left out, as no threshold is traced through them."""
     needed, found = np.zeros(model.slots, bool), []
     needed[model.steps[step].reads] = True

@@ -11,6 +11,8 @@ from runtime.table_model import TableModel  # type: ignore[import-not-found]
 
 
 class TritonPythonModel:
+    """Serves the tabular model in this folder."""
+
     def initialize(self, args: dict[str, str]) -> None:
         self._model = TableModel(Path(__file__).parent)
 

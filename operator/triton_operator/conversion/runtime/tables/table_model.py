@@ -27,11 +27,13 @@ TEXT_UNIT = 2.0**200
 _CELLS_AT_ONCE = 2**16
 _FEWEST_ROWS = 16
 
-Request = Mapping[str, Any]
+Columns = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Step:
+class TableStep:
+    """One operation of a model, with the features that it reads and writes."""
+
     function: Any
     reads: Any
     writes: slice
@@ -48,6 +50,8 @@ class Step:
 
 
 class TableModel:
+    """Runs the steps that a conversion saved in a folder."""
+
     def __init__(self, folder: Path) -> None:
         with np.load(folder / ARRAYS) as arrays:
             program = json.loads(
@@ -67,7 +71,7 @@ class TableModel:
         cells = max([self.slots, *(each.roots.size * each.values.shape[1] for each in ensembles)])
         self._rows_at_once = max(_FEWEST_ROWS, _CELLS_AT_ONCE // cells)
 
-    def answer(self, requests: Sequence[Request]) -> list[dict[str, Any] | ValueError]:
+    def answer(self, requests: Sequence[Columns]) -> list[dict[str, Any] | ValueError]:
         """Answers the requests together. A request with a rejected row gets an error, and the others their answers."""
         outputs, rejected = self.run(self.encode(requests))
         answers: list[dict[str, Any] | ValueError] = []
@@ -80,7 +84,7 @@ class TableModel:
                 answers.append({name: output[start:end] for name, output in outputs.items()})
         return answers
 
-    def encode(self, requests: Sequence[Request]) -> Any:
+    def encode(self, requests: Sequence[Columns]) -> Any:
         """Gives the requests' rows as numbers, in an array of [columns, rows]."""
         if not self._named:
             return np.concatenate([request[FEATURES] for request in requests]).T
@@ -115,7 +119,7 @@ class TableModel:
         for start in range(0, columns.shape[1], self._rows_at_once):
             yield start, columns[:, start : start + self._rows_at_once]
 
-    def compute(self, columns: Any, steps: Iterable[Step]) -> tuple[Any, list[tuple[Step, Any]]]:
+    def compute(self, columns: Any, steps: Iterable[TableStep]) -> tuple[Any, list[tuple[TableStep, Any]]]:
         """Runs steps. Gives all slots, and each check that failed with the values that it failed for."""
         values, failed = np.zeros((self.slots, columns.shape[1])), []
         values[: len(columns)] = columns
@@ -128,7 +132,7 @@ class TableModel:
                     failed.append((step, result))
         return values, failed
 
-    def _error(self, request: Request, row: int, column: int | None, complaint: str) -> ValueError:
+    def _error(self, request: Columns, row: int, column: int | None, complaint: str) -> ValueError:
         if column is None:
             return ValueError(f"row {row}: a value that is computed from the row {complaint}")
         name = self._names[column]
@@ -137,6 +141,6 @@ class TableModel:
         return ValueError(f"row {row}: the value {shown} of column {name!r} {complaint}")
 
 
-def _step(operation: str, arguments: dict[str, Any], reads: Any, writes: list[int], **rest: Any) -> Step:
+def _step(operation: str, arguments: dict[str, Any], reads: Any, writes: list[int], **rest: Any) -> TableStep:
     function = Trees(**arguments) if operation == "trees" else partial(OPERATIONS[operation], **arguments)
-    return Step(function, reads, slice(*writes), **rest)
+    return TableStep(function, reads, slice(*writes), **rest)

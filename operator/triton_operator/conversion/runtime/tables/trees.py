@@ -55,9 +55,8 @@ class Trees:
                 gaps = np.flatnonzero(np.isnan(value))
                 right[gaps] = self.gap_goes_right.take(nodes[gaps])
             nodes = self.children.take(2 * nodes + right)
-            if (
-                level % _LEVELS_AT_ONCE == 0 and level + 2 < self.depth
-            ):  # few paths are as long as the longest
+            # Few paths are as long as the longest.
+            if level % _LEVELS_AT_ONCE == 0 and level + 2 < self.depth:
                 reached[places] = nodes
                 unfinished = np.flatnonzero(self.children.take(2 * nodes) != nodes)
                 nodes, starts, places = nodes[unfinished], starts[unfinished], places[unfinished]

@@ -169,9 +169,8 @@ def _server_access(source: Source, secret: Secret | None, policy: AccessPolicy) 
     """Decides the registry's address and credentials. The Secret's other keys are the bucket's."""
     ours, theirs = _READ(os.environ), _READ(secret.data) if secret else {}
     home = ours.pop("endpoint", None)
-    home = (
-        home if home and home.startswith(("http://", "https://")) else None
-    )  # MLflow also takes a database here
+    # MLflow also takes a database here.
+    home = home if home and home.startswith(("http://", "https://")) else None
     endpoint = (source.endpoint or "").strip() or theirs.get("endpoint") or home
     if not endpoint:
         raise StallingError(
