@@ -11,6 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from dev.process import HOST, Process, answers, free_port
 
 COMMAND = Path(sys.executable).with_name("triton-operator")
+NO_SETTLING = {"TRITON_OPERATOR_SETTLE_TIME": "0s"}
+"""The environment for `run` and `sync` when each upload has ended before its model is applied."""
 
 
 def sync_command(volume: Path, triton: str) -> list[str | Path]:
@@ -56,7 +58,12 @@ class Operator(_Running):
         env: Mapping[str, str] | None = None,
         command: Sequence[str | Path] = (COMMAND,),
     ) -> None:
-        env = {"KUBECONFIG": str(kubeconfig), "AWS_EC2_METADATA_DISABLED": "true", **(env or {})}
+        env = {
+            "KUBECONFIG": str(kubeconfig),
+            "AWS_EC2_METADATA_DISABLED": "true",
+            **NO_SETTLING,
+            **(env or {}),
+        }
         super().__init__([*command, "run", f"--volume={volume}", *flags], log, env)
 
 

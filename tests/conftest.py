@@ -62,6 +62,7 @@ def pytest_configure():
         ):
             del os.environ[name]
     os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
+    os.environ["TRITON_OPERATOR_SETTLE_TIME"] = "0s"  # a test's upload has ended before it applies a model
     os.environ["AZURE_TOKEN_CREDENTIALS"] = "EnvironmentCredential"
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "true"
     for name in (

@@ -109,6 +109,11 @@ spec:
                     pattern: ^[0-9a-fA-F]{64}$
                     type: string
                     description: The SHA-256 that a single object or archive must have.
+                  digest:
+                    pattern: ^blake3:[0-9a-f]{64}$
+                    type: string
+                    description: The digest that the pulled files must have, in whatever store they lie. Copy it
+                      from status.sourceDigest.
                   include:
                     description: Globs over paths below a prefix. If given, only matching files are pulled.
                     items:
@@ -1536,6 +1541,10 @@ spec:
                 type: string
                 description: The commit, digest, version or ETag that the published version was pulled from. For
                   models:/, the version in the registry.
+              sourceDigest:
+                type: string
+                description: Identifies the source's files that the published version was made from. As source.digest,
+                  it pins them.
               sizeBytes:
                 type: integer
                 description: The size of the published version and the files beside it.

@@ -2,6 +2,9 @@
 
 import argparse
 import importlib
+import os
+
+from dev.running import NO_SETTLING
 
 BENCHMARKS = (
     "transfer",
@@ -30,6 +33,7 @@ def main() -> None:
         known = getattr(importlib.import_module(f"dev.bench.{name}"), "PARTS", ()) if parts else ()
         if unknown := [part for part in parts if part not in known]:
             parser.error(f"{name} has no part {unknown[0]}; its parts are: {', '.join(known) or 'none'}")
+    os.environ.update(NO_SETTLING)
     for name, *parts in chosen:
         print(f"\n## {name.capitalize()}\n", flush=True)
         importlib.import_module(f"dev.bench.{name}").run(*parts)

@@ -10,6 +10,7 @@ class Reason(StrEnum):
     ACCESS_DENIED = "AccessDenied"
     SECRET_NOT_FOUND = "SecretNotFound"
     CHECKSUM_MISMATCH = "ChecksumMismatch"
+    DIGEST_MISMATCH = "DigestMismatch"
     INVALID_ARTIFACT = "InvalidArtifact"
     INVALID_CONFIG = "InvalidConfig"
     INVALID_REQUIREMENTS = "InvalidRequirements"

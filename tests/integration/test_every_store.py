@@ -12,6 +12,7 @@ from dev.proxy import Fault
 from dev.running import COMMAND
 from dev.samples import ask, model_manifest, python_scaler
 from tests.support.models import UNTRIED, message, reason
+from tests.support.pinned import DIGEST, PINNED
 from tests.support.sources import noise, refused
 from tests.support.stores import *  # noqa: F403
 from tests.support.stores import KINDS
@@ -28,9 +29,9 @@ def shelf(request, shelves):
     return shelves(request.param)
 
 
-def apply(pipeline, shelf, secret=None):
+def apply(pipeline, shelf, secret=None, **source):
     pipeline.credentials = secret or shelf.secret
-    return pipeline.apply("m", shelf.uri, source=shelf.source(), **UNTRIED)
+    return pipeline.apply("m", shelf.uri, source=shelf.source(**source), **UNTRIED)
 
 
 def test_a_uri_leads_to_an_answered_request_and_a_change_is_picked_up(pipeline, shelf, start_triton):
@@ -47,6 +48,17 @@ def test_a_uri_leads_to_an_answered_request_and_a_change_is_picked_up(pipeline, 
     second = pipeline.again("m")
     assert (second.version, ask(triton, "m")) == (2, 3)
     assert second.source_revision not in (None, first.source_revision)
+
+
+def test_a_folder_has_one_digest_in_every_store_and_a_pin_admits_no_other_bytes(pipeline, shelf):
+    shelf.put(PINNED)
+    pinned = apply(pipeline, shelf, digest=DIGEST)
+    assert (reason(pinned), pinned.source_digest) == ("Succeeded", DIGEST)
+
+    shelf.put(PINNED | {"data.txt": b"sorts before data!"})
+    altered = pipeline.again("m")
+    assert (reason(altered), altered.version, altered.source_digest) == ("DigestMismatch", 1, DIGEST)
+    assert (pipeline.repository / "m/1/data.txt").read_bytes() == PINNED["data.txt"]
 
 
 def test_a_pull_resumes_after_a_kill(pipeline, shelf, tmp_path):

@@ -151,10 +151,11 @@ def test_a_breaking_signature_needs_consent_but_going_back_does_not(pipeline):
 
 
 def test_an_upload_in_progress_is_not_published(pipeline):
-    pipeline.settle = 3600
-    pipeline.restart()
     uri = pipeline.upload("m", python_scaler(1))
     pipeline.publish("m", uri, interval="1s")
+    pipeline.settle = 3600
+    pipeline.restart()
+    pipeline.runtime.debounce.min_age = 0
 
     for shard in ("a", "b"):
         pipeline.bucket.put(f"m/{shard}", b"weights")

@@ -36,6 +36,11 @@ def listed(fingerprint, single_object=False):
     return SourceView(listing=Listing((), (), single_object, fingerprint))
 
 
+def aged(seconds, fingerprint="c"):
+    listing = Listing((), (), False, fingerprint, age=seconds)
+    return {"source": SourceView(listing=listing), "min_age": 5}
+
+
 def published(**facts):
     intact = Observation(
         record=Record("default/m", CURRENT),
@@ -113,6 +118,16 @@ CASES = {
     "one object": (PLAIN, uploading(source=listed("c", single_object=True)), Update, ""),
     "an upload, and an edit": (EDITED, uploading(), Update, ""),
     "an upload, and the annotation": (REQUESTED, uploading(), Update, ""),
+    "new, and just uploaded": (PLAIN, Observation(**aged(1)), Wait, "upload"),
+    "new, just uploaded, and the annotation": (REQUESTED, Observation(**aged(1)), Wait, "upload"),
+    "new, and uploaded a while ago": (PLAIN, Observation(**aged(5)), Update, ""),
+    "new, and of a kind that appears at once": (PLAIN, Observation(**aged(None)), Update, ""),
+    "new, and dated in the future": (PLAIN, Observation(**aged(0), listing_unchanged_since=NOW - 5), Update, ""),
+    "just uploaded, and an edit": (EDITED, published(**aged(1)), Wait, "upload"),
+    "just uploaded, and the annotation": (REQUESTED, published(**aged(1)), Update, ""),
+    "just uploaded and published, and an edit": (EDITED, published(**aged(1, "b")), Update, ""),
+    "just uploaded and refused": (EDITED, published(**aged(1), refusal=REFUSAL, refusal_applies=True), Refuse, ""),
+    "just uploaded and prepared": (PLAIN, published(**aged(1), candidate=Candidate("id", TARGET)), Update, ""),
     "a rollback": (resource(rollbackTo=1), published(source=SourceView(), restorable=(1, 2)), Update, "spec"),
     "a rollback to nothing": (resource(rollbackTo=3), published(restorable=(1, 2)), Refuse, "RevisionNotFound"),
     "a test's file is gone": (PLAIN, published(lost_test_files=True), Update, "read again"),
@@ -139,6 +154,11 @@ def test_each_situation_gets_its_decision(model, seen, kind, why):
 )
 def test_an_upload_is_given_the_settle_time_or_the_interval_if_that_is_shorter(interval, since, seconds):
     assert plan(resource(interval=interval), uploading(listing_unchanged_since=since), NOW).seconds == seconds
+
+
+@pytest.mark.parametrize(("age", "since", "seconds"), [(0, None, 5), (2.5, None, 3), (0, NOW - 4, 1)])
+def test_a_first_pull_waits_until_the_newest_file_or_the_listing_is_old_enough(age, since, seconds):
+    assert plan(PLAIN, Observation(**aged(age), listing_unchanged_since=since), NOW).seconds == seconds
 
 
 @pytest.mark.parametrize(

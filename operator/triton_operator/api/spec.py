@@ -110,6 +110,8 @@ class Source(ApiModel):
     """Accepts the charges of an S3 bucket whose readers pay."""
     sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
     """The SHA-256 that a single object or archive must have."""
+    digest: str | None = Field(default=None, pattern=r"^blake3:[0-9a-f]{64}$")
+    """The digest that the pulled files must have, in whatever store they lie. Copy it from status.sourceDigest."""
     include: list[str] = []
     """Globs over paths below a prefix. If given, only matching files are pulled."""
     exclude: list[str] = []

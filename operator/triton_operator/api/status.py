@@ -182,6 +182,8 @@ class Status(StatusModel):
     """Identifies the config and the files of all versions. After a wipe, only such a copy is taken from a mirror."""
     source_revision: str | None = None
     """The commit, digest, version or ETag that the published version was pulled from. For models:/, the version in the registry."""  # noqa: E501
+    source_digest: str | None = None
+    """Identifies the source's files that the published version was made from. As source.digest, it pins them."""
     size_bytes: int | None = None
     """The size of the published version and the files beside it."""
     signature: SignatureStatus | None = None

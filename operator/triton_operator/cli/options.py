@@ -61,8 +61,10 @@ def opening(flag: str, host: str, port: int) -> Iterator[None]:
         fail(f"--{flag} {port} cannot be opened on {host}: {error.strerror}.")
 
 
-def _duration(text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(parser=seconds, metavar="DURATION", help=text)
+def _duration(text: str, envvar: str | None = None) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        parser=seconds, metavar="DURATION", help=text, envvar=envvar
+    )
     return option
 
 
@@ -94,7 +96,18 @@ LoadTimeout = Annotated[
     float, _duration("How long one load may take before the model is reported as LoadPending.")
 ]
 SettleTime = Annotated[
-    float, _duration("How long a changed prefix must stay unchanged; at most spec.interval.")
+    float,
+    _duration(
+        "How long a changed prefix must stay unchanged; at most spec.interval. A first pull, or one after an edit, "
+        "waits at most 5s."
+    ),
+]
+SyncSettleTime = Annotated[
+    float,
+    _duration(
+        "How old a prefix's newest file must be before it is pulled; at most 5s.",
+        envvar="TRITON_OPERATOR_SETTLE_TIME",
+    ),
 ]
 StallTime = Annotated[
     float, _duration("How long the watch or the scheduler may be stuck before /healthz fails.")

@@ -35,6 +35,7 @@ def sync(
         Output, typer.Option("--output", "-o", help="json prints the resources with their status.")
     ] = Output.TEXT,
     load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
+    settle_time: options.SyncSettleTime = "5s",  # type: ignore[assignment]
     sandbox: options.Sandboxing = SandboxMode.AUTO,
     s3_endpoint: options.S3Endpoint = None,
     s3_region: options.S3Region = None,
@@ -47,6 +48,7 @@ def sync(
     from triton_operator.cancellation import Cancelled
     from triton_operator.cli.wiring import cancel_on_sigterm, require_models
     from triton_operator.prepare.executor import LocalExecutor
+    from triton_operator.reconcile.debounce import Debounce
     from triton_operator.reconcile.environment import Runtime
     from triton_operator.reconcile.standalone import sync_all
     from triton_operator.replicas.base import NoReplicas
@@ -69,6 +71,7 @@ def sync(
                 AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True, local_files=True),
                 limits,
                 DirectReplicas(shared, fleet) if fleet else NoReplicas(),
+                Debounce(settle_time, watches=False),
                 setup=uuid.uuid4().hex,  # whoever runs it again wants another try
                 python=packages.python,
             )

@@ -37,18 +37,21 @@ class LocalCopies:
         ]
 
     def view(self, fingerprint: str, root: Path, cancel: Cancellation) -> SourceTree | None:
-        """Rebuilds a source in `root` as links to local files. Returns None unless it was pulled before and is all
-        here.
+        """Rebuilds a source in `root` from links. Returns None unless it was pulled before and is all here.
+
+        A source that was recorded without its digest counts as absent, so that a pull takes the digest.
         """
         origin = self._origins.get(fingerprint)
-        if origin is None or not self._complete(origin, cancel):
+        if not (origin and origin.source_digest and self._complete(origin, cancel)):
             return None
         for folder in ("", *origin.folders):
             (root / folder).mkdir(parents=True, exist_ok=True)
         for path, entry in origin.files.items():
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             (root / path).symlink_to(self.path(entry.digest))
-        return SourceTree(root, origin.files, origin.folders, origin.single_object, origin.conversion)
+        return SourceTree(
+            root, origin.files, origin.folders, origin.single_object, origin.conversion, origin.source_digest
+        )
 
     def _complete(self, origin: Origin, cancel: Cancellation) -> bool:
         digests = {entry.digest for entry in origin.files.values()} - self._live.keys()

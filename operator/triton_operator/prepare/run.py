@@ -25,6 +25,7 @@ from triton_operator.prepare.numbering import number_versions
 from triton_operator.prepare.packages.installer import Installer
 from triton_operator.prepare.packages.provide import Provider
 from triton_operator.prepare.packages.target import TritonPython
+from triton_operator.prepare.pin import require_pinned, source_digest
 from triton_operator.prepare.reuse import LocalCopies
 from triton_operator.prepare.staging import CopyDiffers, Stager, stamped
 from triton_operator.prepare.test_files import copy_test_files, pull_test_files
@@ -104,9 +105,13 @@ def prepare(
     local = LocalCopies(store, request.published, frozenset(request.damaged))
     converter = Converter(store, request.spec, request.limits, request.published, local, sandbox, cancel)
     if (tree := local.view(listing.fingerprint, view, cancel)) and converter.suits(tree):
+        require_pinned(source, tree.source_digest)
         with suppress(CopyDiffers):
             return _Preparation(request, tree, packages, sandbox, cancel, downloaded=False).run()
-    converter.screen(listing, access)
+    if (
+        not source.digest
+    ):  # nothing may open the files of a pinned source until all are known to be the right ones
+        converter.screen(listing, access)
     tree = fetch(
         source,
         access,
@@ -117,9 +122,10 @@ def prepare(
         progress=progress,
         cancel=cancel,
     )
-    return _Preparation(
-        request, converter.convert(tree, listing.fingerprint), packages, sandbox, cancel, downloaded=True
-    ).run()
+    digest = source_digest(tree.files)
+    require_pinned(source, digest, tree.files)
+    tree = replace(converter.convert(tree, listing.fingerprint), source_digest=digest)
+    return _Preparation(request, tree, packages, sandbox, cancel, downloaded=True).run()
 
 
 class _Preparation:
@@ -165,7 +171,7 @@ class _Preparation:
         numbers = number_versions(digests, request.spec.version, request.last, layout.keeps_numbers)
         origin = request.listing.fingerprint if request.listing else None
         tree = self._tree
-        pulled = Origin(tree.files, tree.folders, tree.single_object, tree.conversion)
+        pulled = Origin(tree.files, tree.folders, tree.single_object, tree.conversion, tree.source_digest)
         draft = Revision(
             format=layout.format,
             config="",

@@ -112,10 +112,11 @@ def tidy_up(resource: TritonModel, env: Environment, seen: Observation) -> Outco
 def await_upload(resource: TritonModel, env: Environment, seen: Observation, seconds: float) -> Outcome:
     """Notes the changed listing, and asks for another pass in `seconds`, to see whether it has stayed the same."""
     env.runtime.debounce.note(env.store.name, seen.fingerprint, time.monotonic())
-    message = "The source changed. It is pulled once its listing has stopped changing."
+    message = "The source has new files, and more may follow. It is pulled once it has stopped changing."
+    as_specified = seen.current is not None and was_made_for(seen.current, resource.spec)
     return replace(
         outcome_of(resource, seen),
-        up_to_date=seen.deployed and not seen.drift,
+        up_to_date=as_specified and seen.deployed and not seen.drift,
         activity=Activity(Reason.SOURCE_CHANGING, message),
         retry_after=seconds,
     )

@@ -12,6 +12,7 @@ def with_alias_rollback(resource: TritonModel, record: Record | None, listing: L
 
     An alias was moved back if it names a kept revision that was first published before the served one. A move forward
     to a kept revision is an ordinary change, because that revision may have been rolled back for a fault.
+    An alias never leads away from the files that source.digest pins.
     """
     spec = resource.spec
     if spec.rollback_to or not (spec.source and spec.source.is_alias and record and record.current):
@@ -21,13 +22,14 @@ def with_alias_rollback(resource: TritonModel, record: Record | None, listing: L
     kept = history.contents(record)
     under_way = [record.candidate and record.candidate.revision, record.rollout and record.rollout.target]
     for entry in reversed(history.restorable_entries(record)):
-        if entry.source_revision not in earlier:
+        revision = kept[entry.content or ""]
+        if entry.source_revision not in earlier or spec.source.digest not in (None, revision.source_digest):
             continue
         rollback = spec.model_copy(update={"rollback_to": entry.number})
         if listing:
-            wanted = kept[entry.content or ""].origin == listing.fingerprint != record.current.origin
+            wanted = revision.origin == listing.fingerprint != record.current.origin
         else:  # A source that cannot be seen counts as unchanged, so a rollback that has begun goes on.
-            wanted = any(revision and was_made_for(revision, rollback) for revision in under_way)
+            wanted = any(each and was_made_for(each, rollback) for each in under_way)
         if wanted:
             return resource.model_copy(update={"spec": rollback})
     return resource

@@ -1,11 +1,15 @@
-"""Tells when an upload to a prefix has ended, by how long the prefix's listing has stayed the same."""
+"""Holds what tells when an upload to a prefix has ended: the times to wait, and how long a listing has not changed."""
+
+_MIN_AGE_SECONDS = 5.0
 
 
 class Debounce:
     """Remembers, for each model whose source has changed, its latest listing and when that was first seen."""
 
-    def __init__(self, quiet_seconds: float = 0) -> None:
-        self.quiet_seconds = quiet_seconds
+    def __init__(self, settle_time: float = 0, *, watches: bool = True) -> None:
+        """A process that `watches` finds changes that nobody has asked it for, and gives those the whole time."""
+        self.quiet_seconds = settle_time if watches else 0
+        self.min_age = min(settle_time, _MIN_AGE_SECONDS)
         self._first_seen: dict[str, tuple[str | None, float]] = {}
 
     def unchanged_since(self, model: str, fingerprint: str | None) -> float | None:

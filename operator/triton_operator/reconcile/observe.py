@@ -71,6 +71,8 @@ class Observation(DirectoryState):
     listing_unchanged_since: float | None = None
     quiet_seconds: float = 0
     """How long a changed prefix must list the same before it is pulled."""
+    min_age: float = 0
+    """How many seconds old a prefix's newest file must be before the prefix is pulled."""
 
     @property
     def listing(self) -> Listing | None:
@@ -138,6 +140,7 @@ def observe(resource: TritonModel, env: Environment, earlier: Observation | None
         else (),
         listing_unchanged_since=debounce.unchanged_since(env.store.name, seen.fingerprint),
         quiet_seconds=debounce.quiet_seconds,
+        min_age=debounce.min_age,
         pools=env.replicas.known_pools(),
         hold_stands=_hold_stands(resource, env, seen),
         needs_evaluation=bool(seen.current and resource.spec.evaluation and not resource.spec.rollback_to)

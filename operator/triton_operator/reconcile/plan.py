@@ -1,5 +1,6 @@
 """Decides what a pass does next. Pure: the same resource, observation and time give the same decision."""
 
+import math
 from dataclasses import dataclass
 
 from triton_operator.api import duration
@@ -13,6 +14,7 @@ from triton_operator.repository import history
 from triton_operator.repository.record import Revision
 from triton_operator.repository.spec_match import was_made_for
 from triton_operator.rollout.volume_pass import Repair, Resume, Withdraw, plan_directory
+from triton_operator.sources.listing import Listing
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Update:
     """Prepare what the spec asks for, try it out, and roll it out."""
 
     why: str
+    unsettled_seconds: float = 0
+    """If the source proves incomplete, its upload gets this much longer before the change is refused."""
 
 
 @dataclass(frozen=True)
@@ -127,9 +131,10 @@ def _for_source(resource: TritonModel, seen: Observation, now: float) -> Decisio
         return _stop(_not_restorable(resource, seen))
     if seen.source_error:
         return _stop(seen.source_error)
-    if seconds := _upload_wait(resource, seen, now):
-        return Wait("the source changed, and an upload may still be in progress", seconds=seconds)
-    return _repeated_refusal(seen) or Update(why)
+    unsettled = _age_wait(resource, seen, now)
+    if seconds := max(_quiet_wait(resource, seen, now), 0 if _shows_wholeness(resource, seen) else unsettled):
+        return Wait("an upload to the source may still be in progress", seconds=seconds)
+    return _repeated_refusal(seen) or Update(why, unsettled)
 
 
 def _for_intact_model(resource: TritonModel, seen: Observation) -> Decision:
@@ -202,19 +207,47 @@ def _why_outdated(resource: TritonModel, seen: Observation) -> str | None:
 def _source_changed(seen: Observation, revision: Revision) -> bool:
     """Compares the listing with a revision's. A source that cannot be seen counts as unchanged."""
     tests_changed = seen.tests_fingerprint not in (None, revision.tests_origin)
-    listing = seen.listing
-    same = not listing or revision.origin in (listing.fingerprint, listing.format_1_fingerprint)
-    return tests_changed or not same
+    return tests_changed or bool(seen.listing and not _was_pulled_from(revision, seen.listing))
 
 
-def _upload_wait(resource: TritonModel, seen: Observation, now: float) -> float:
+def _was_pulled_from(revision: Revision, listing: Listing) -> bool:
+    return revision.origin in (listing.fingerprint, listing.format_1_fingerprint)
+
+
+def _shows_wholeness(resource: TritonModel, seen: Observation) -> bool:
+    """Says whether the pull itself will find out if the source's upload is complete."""
+    return bool(resource.spec.source and resource.spec.source.digest and seen.listing)
+
+
+def _age_wait(resource: TritonModel, seen: Observation, now: float) -> float:
+    """Returns how many more seconds a prefix's newest file must age before its upload counts as complete."""
+    current, listing = seen.current, seen.listing
+    # A candidate or a refusal shows that these files were pulled already.
+    if not listing or listing.age is None or seen.candidate or seen.refusal_applies:
+        return 0
+    if current and (
+        _was_pulled_from(current, listing)
+        or (resource.reconcile_requested and was_made_for(current, resource.spec))
+    ):
+        return 0
+    # A store tells the time in whole seconds. A file without a date, or with one in the future, never ages, but a
+    # listing that has stayed the same for as long shows as much.
+    by_date = math.ceil(seen.min_age - listing.age)
+    return max(0, min(by_date, seen.min_age - _seconds_unchanged(seen, now)))
+
+
+def _seconds_unchanged(seen: Observation, now: float) -> float:
+    return 0 if seen.listing_unchanged_since is None else now - seen.listing_unchanged_since
+
+
+def _quiet_wait(resource: TritonModel, seen: Observation, now: float) -> float:
     """Returns how many more seconds a changed prefix must keep its listing before its upload counts as complete."""
     current, listing = seen.current, seen.listing
     if not (current and listing and _source_changed(seen, current)):
         return 0
     source = resource.spec.source
     # An object, a commit or a registered version appears all at once. Whoever edits or annotates the resource wants
-    # the change now.
+    # the change soon.
     if (
         listing.single_object
         or listing.immutable
@@ -223,8 +256,8 @@ def _upload_wait(resource: TritonModel, seen: Observation, now: float) -> float:
         or not was_made_for(current, resource.spec)
     ):
         return 0
-    since = now if seen.listing_unchanged_since is None else seen.listing_unchanged_since
-    return max(0, since + min(seen.quiet_seconds, duration.seconds(resource.spec.interval)) - now)
+    quiet_seconds = min(seen.quiet_seconds, duration.seconds(resource.spec.interval))
+    return max(0, quiet_seconds - _seconds_unchanged(seen, now))
 
 
 def _source_error_that_counts(resource: TritonModel, seen: Observation) -> ModelError | None:

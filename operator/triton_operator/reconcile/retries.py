@@ -48,6 +48,7 @@ POLICIES = {
     Reason.SECRET_NOT_FOUND: Policy(Retry.SOON, SourceState.UNAVAILABLE, keeps_download=True),
     Reason.SOURCE_CHANGING: Policy(Retry.SOON, repeated_by_sync=True),
     Reason.CHECKSUM_MISMATCH: Policy(Retry.AT_INTERVAL),  # remembered only against spec.source.sha256
+    Reason.DIGEST_MISMATCH: Policy(Retry.SOON, SourceState.REFUSED, remembered=True),
     Reason.INVALID_ARTIFACT: Policy(Retry.SOON, SourceState.REFUSED, remembered=True),
     Reason.LIMIT_EXCEEDED: Policy(Retry.AT_INTERVAL, SourceState.REFUSED, remembered=True),
     Reason.INVALID_CONFIG: Policy(Retry.SOON, remembered=True),

@@ -108,9 +108,9 @@ def _carry_out(
             return release(resource, env, seen)
         case Evaluate():
             return evaluate_published(resource, env, seen)
-        case Update():
+        case Update(unsettled_seconds=seconds):
             ownership.refuse_foreign_adoption(resource, env)
-            return update(resource, env, seen)
+            return update(resource, env, seen, seconds)
         case ProveAgain():
             return prove_again(resource, env, seen)
         case UpToDate():

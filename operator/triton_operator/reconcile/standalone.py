@@ -1,8 +1,11 @@
 """Runs passes for `sync`, with files in place of a cluster."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+from triton_operator.api import duration
 from triton_operator.api.manifests import Manifests
 from triton_operator.api.resource import TritonModel
 from triton_operator.api.secret import Secret
@@ -63,11 +66,19 @@ def sync_all(
         each.metadata.owner: suspended(each) for each in manifests.models if each.spec.suspend
     }
 
+    started, uploads_due = time.monotonic(), list[float]()
+
     def one_pass(resource: TritonModel) -> bool:
         control_plane = FileControlPlane(resource, manifests, listener)
         outcome = run_pass(resource, Environment.of(resource, runtime, control_plane, cancel))
         control_plane.report(outcome)
         statuses[resource.metadata.owner] = summarise(resource, outcome)
+        if outcome.activity and outcome.activity.reason == Reason.SOURCE_CHANGING and outcome.retry_after:
+            if time.monotonic() < started + duration.seconds(resource.spec.progress_deadline):
+                uploads_due.append(time.monotonic() + outcome.retry_after)
+            else:  # An earlier version may be Ready, and must not pass for the one that was asked for.
+                statuses[resource.metadata.owner] = summarise(resource, replace(outcome, up_to_date=False))
+                return False
         if not outcome.problem:
             return outcome.retry_after is not None
         # An ensemble's wiring may be wrong only for a member that is about to change.
@@ -81,8 +92,10 @@ def sync_all(
                 again = [
                     each for each, retry in zip(waiting, pool.map(one_pass, waiting), strict=True) if retry
                 ]
-                idle_rounds = idle_rounds + 1 if len(again) == len(waiting) else 0
+                idle_rounds = idle_rounds + 1 if len(again) == len(waiting) and not uploads_due else 0
                 waiting = again
+                cancel.sleep(max(0, max(uploads_due, default=0) - time.monotonic()))
+                uploads_due.clear()
         except BaseException:
             cancel.cancel(resumable=True)
             raise

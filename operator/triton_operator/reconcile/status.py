@@ -371,6 +371,7 @@ def _content(revision: Revision) -> dict[str, Any]:
         "versions": sorted(revision.versions),
         "digest": DIGEST_PREFIX + version.digest,
         "revision_digest": DIGEST_PREFIX + revision.identity,
+        "source_digest": revision.source_digest,
         "size_bytes": sum(entry.size for entry in (*version.files.values(), *revision.shared.values())),
         "signature": SignatureStatus(
             inputs=tensors(signature.inputs),

@@ -28,8 +28,13 @@ from triton_operator.rollout.ensembles import members_below
 from triton_operator.triton.errors import pending
 from triton_operator.triton.releases import TooOld
 
+_INCOMPLETE = (Reason.DIGEST_MISMATCH,)
+"""The refusals that an upload which is still in progress explains."""
 
-def update(resource: TritonModel, env: Environment, seen: Observation) -> Outcome:
+
+def update(
+    resource: TritonModel, env: Environment, seen: Observation, unsettled_seconds: float = 0
+) -> Outcome:
     new = None
     try:
         with env.log.timed(
@@ -40,6 +45,8 @@ def update(resource: TritonModel, env: Environment, seen: Observation) -> Outcom
             new = prepared.revision
             refuse_breaking_change(record, new, resource.spec)
     except StallingError as error:
+        if unsettled_seconds and error.reason in _INCOMPLETE:
+            return actions.await_upload(resource, env, seen, unsettled_seconds)
         actions.give_up(resource, env, seen, error, new)
         raise
 

@@ -52,6 +52,11 @@ def is_sha256(digest: str) -> bool:
     return not digest.endswith(_BLAKE3)
 
 
+def bare(digest: str) -> str:
+    """Returns a digest's hexadecimal digits, without the name of its algorithm."""
+    return digest.removesuffix(_BLAKE3)
+
+
 def hash_like(digest: str, path: Path, cancel: Cancellation | None = None) -> str:
     """Hashes a file with the algorithm that produced `digest`."""
     return (sha256_of if is_sha256(digest) else hash_file)(path, cancel)

@@ -51,6 +51,8 @@ class Origin:
     folders: tuple[str, ...] = ()
     single_object: bool = False
     conversion: Conversion | None = None
+    source_digest: str | None = None
+    """The digest of the source's files before any conversion. Formats 1 and 2 have none."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,11 @@ class Revision:
         """How the version that requests reach was converted from the source's files, if it was."""
         origin = self.origins.get(self.origin or "")
         return origin.conversion if origin else None
+
+    @property
+    def source_digest(self) -> str | None:
+        origin = self.origins.get(self.origin or "")
+        return origin.source_digest if origin else None
 
     @property
     def config_file(self) -> str:

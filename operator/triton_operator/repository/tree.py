@@ -47,6 +47,8 @@ class SourceTree:
     single_object: bool = False
     """The URI named this one file, so its name says little about its role."""
     conversion: Conversion | None = None
+    source_digest: str | None = None
+    """The digest of the source's files before any conversion. The prepare step sets it."""
 
 
 @dataclass(frozen=True)

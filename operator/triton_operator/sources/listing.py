@@ -1,6 +1,10 @@
 """Lists the files that a source holds now, in any store."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
+from typing import Annotated
+
+from pydantic import Field
 
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
@@ -33,6 +37,9 @@ class Listing:
     """The fingerprint without any file's location, as records of format 1 have it."""
     drop_unused: bool = False
     """Whether the files of a checkpoint that a conversion does not use were left out."""
+    # It differs from one listing to the next, so it is kept out of all that identifies a request or a Job.
+    age: Annotated[float | None, Field(exclude=True)] = field(default=None, compare=False, repr=False)
+    """How many seconds ago a prefix's newest file was uploaded. None for a source that appears all at once."""
 
     @property
     def size(self) -> int:
@@ -72,6 +79,8 @@ def list_with(store: Store, limits: Limits, cancel: Cancellation, *, drop_unused
             f"{source.shown} is a prefix, and source.sha256 and source.versionId apply to a single object. "
             "Remove them, or name an object or an archive.",
         )
+    # A version enters a registry only when its upload has ended.
+    age = _age(files, store) if found.piecemeal and not store.access.registered else None
     if drop_unused and (spare := spare_files({file.path for file in files})):
         files, folders = [file for file in files if file.path not in spare], []
     format_1 = fingerprint = _fingerprint(files, folders, source, found.single)
@@ -93,7 +102,17 @@ def list_with(store: Store, limits: Limits, cancel: Cancellation, *, drop_unused
         found.immutable,
         format_1,
         drop_unused,
+        age=age,
     )
+
+
+def _age(files: list[RemoteFile], store: Store) -> float:
+    """Returns the age of the newest file by the store's own clock, since ours may differ. An unknown age is 0."""
+    try:
+        now = parsedate_to_datetime(getattr(store.client, "date", None) or "").timestamp()
+    except ValueError:
+        return 0
+    return max(0, min(0 if file.modified is None else now - file.modified for file in files))
 
 
 def _fingerprint(files: list[RemoteFile], folders: list[str], source: Source, single: bool) -> str:

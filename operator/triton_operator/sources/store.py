@@ -47,6 +47,8 @@ class RemoteFile:
     """A digest of where the file is stored. It is set if the ETag is no hash, since two files may then share it."""
     ranged: bool = True
     layer: Layer | None = None
+    modified: float | None = None
+    """When the file was uploaded, in seconds since 1970 by the store's clock."""
 
     @property
     def tag(self) -> str:
@@ -64,6 +66,8 @@ class Resolved:
     revision: str | None = None
     immutable: bool = False
     """Whether the files are pinned, as by a commit, so that a later change to the source cannot affect the reads."""
+    piecemeal: bool = False
+    """Whether an upload makes the files appear one by one, as under a bucket's prefix."""
     denial: HttpError | None = None
     """An earlier refusal of access. If there are no files, it is reported in place of SourceNotFound."""
 

@@ -62,7 +62,9 @@ def _check_description(request: PrepareRequest, revision: Revision) -> None:
     fingerprint = request.listing.fingerprint if request.listing else None
     if revision.origin != fingerprint or set(revision.origins) != {fingerprint} or not revision.versions:
         raise _reject("it is not about the listed source")
-    origin = revision.origins[fingerprint or ""]
+    origin, source = revision.origins[fingerprint or ""], request.spec.source
+    if source and source.digest not in (None, origin.source_digest):
+        raise _reject("it is not about the files that source.digest pins")
     for path in (*origin.files, *origin.folders):
         if not {"", ".", ".."}.isdisjoint(path.split("/")):
             raise _reject(f"it lists the path {path!r}")

@@ -40,7 +40,8 @@ class BucketStore(Store):
                 "Check source.uri and source.versionId.",
             )
         # The prefix is listed even after a denial, because S3 may answer 403 to a HEAD of a key that does not exist.
-        return Resolved(self.walk(limits), denial=refusal if refusal.status in (401, 403) else None)
+        denial = refusal if refusal.status in (401, 403) else None
+        return Resolved(self.walk(limits), piecemeal=True, denial=denial)
 
     def walk(self, limits: Limits) -> Iterator[RemoteFile]:
         """Treats the URI as a folder, and yields every object below it, including the markers of folders."""

@@ -88,7 +88,7 @@ def _client(
 @cache
 def _session() -> Any:
     session = botocore.session.Session()
-    # Nothing here reads a time, and parsing them would be half the cost of a listing.
+    # botocore's parser of times would be half the cost of a listing.
     session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
     return boto3.Session(botocore_session=session)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
@@ -55,7 +56,11 @@ class S3Store(BucketStore):
         page = self._call("list_objects_v2", Prefix=prefix, **({"ContinuationToken": token} if token else {}))
         files = [
             self._file(
-                paths.tidy(each["Key"].removeprefix(prefix)), each["Key"], each["Size"], each.get("ETag", "")
+                paths.tidy(each["Key"].removeprefix(prefix)),
+                each["Key"],
+                each["Size"],
+                each.get("ETag", ""),
+                _seconds(each.get("LastModified", "")),
             )
             for each in page.get("Contents", ())
         ]
@@ -107,11 +112,10 @@ class S3Store(BucketStore):
         needed = "s3:ListBucket for a prefix, or s3:GetObject for an object that exists"
         return self.explain(refusal, self.source.shown, needed)
 
-    def _file(self, path: str, key: str, size: int, etag: str) -> RemoteFile:
+    def _file(self, path: str, key: str, size: int, etag: str, modified: float | None = None) -> RemoteFile:
         etag = etag.strip('"')
-        return RemoteFile(
-            path, key, size, etag, location=None if comes_from_content(etag) else self.location_of(key)
-        )
+        location = None if comes_from_content(etag) else self.location_of(key)
+        return RemoteFile(path, key, size, etag, location=location, modified=modified)
 
     def _part_size(self, file: RemoteFile, number: int) -> int | None:
         """Returns the size of one part of a multipart upload, or None if the store does not report it."""
@@ -140,6 +144,13 @@ class S3Store(BucketStore):
     def _call(self, operation: str, **parameters: object) -> Any:
         payer = {"RequestPayer": "requester"} if self.source.requester_pays else {}
         return call(self.access, operation, Bucket=self.source.bucket, **payer, **parameters)
+
+
+def _seconds(time: str) -> float | None:
+    try:
+        return datetime.fromisoformat(time).timestamp()
+    except ValueError:
+        return None
 
 
 def _pin(file: RemoteFile) -> dict[str, str]:
