@@ -3,6 +3,8 @@
 import io
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -23,7 +25,7 @@ from tests.support.replicas import (
     thread_states,
     traffic,
 )
-from triton_operator.triton import inference
+from triton_operator.triton import inference, processes
 
 __all__ = ["fed", "fleet"]
 
@@ -138,6 +140,47 @@ def test_a_decoupled_model_is_restarted_when_one_of_its_two_processes_dies(fleet
     wait_until(lambda: statuses(1) != {200})  # Triton gives a request to whichever instance is first to ask
     fleet.until("m", lambda status: "ProcessDied" in fleet.events)
     assert statuses(4) == {200}
+
+
+@pytest.mark.slow
+def test_a_suspended_model_whose_process_dies_is_restarted(fleet):
+    pod, uri = fleet.pod("a"), scaler(fleet, 2)
+    fleet.publish("m", uri)
+    fleet.apply("m", uri, suspend=True)
+    assert kill_processes_of(pod.triton, "m") == 1
+    assert "is not healthy" in answer(pod)
+    fleet.until("m", lambda status: "ProcessDied" in fleet.events and status.holds("Ready"))
+    assert answer(pod) == 2
+
+
+@pytest.mark.slow
+def test_one_check_finds_a_dead_instance_beside_a_busy_one(pipeline, start_triton, tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "_ROUNDS", 40)  # which leaves nothing to chance
+    triton, pids, over = start_triton(pipeline.repository), tmp_path / "pids", threading.Event()
+    pipeline.serve_with(triton)
+    on_load = f"print(__import__('os').getpid(), file=open({str(pids)!r}, 'a'), flush=True)"
+    pipeline.publish("m", scaler(pipeline, 2, on_load), config={"instanceGroup": [{"count": 2}]}, **UNTRIED)
+    last, failures = int(pids.read_text().split()[-1]), []
+    wait_until(lambda: thread_states(last) == {"S"})
+    os.kill(last, 9)
+
+    def keep_asking():
+        while not over.wait(0.01):
+            try:
+                ask(triton, "m")
+            except InferenceError as error:
+                failures.append(error)
+
+    with ThreadPoolExecutor(3) as clients:
+        try:
+            for _ in range(3):
+                clients.submit(keep_asking)
+            wait_until(lambda: len(failures) > 1)
+            assert pipeline.fleet.find_dead_processes() == {"m"}
+        finally:
+            over.set()
+    assert pipeline.again("m").holds("Ready")
+    assert {ask(triton, "m") for _ in range(8)} == {2}
 
 
 @pytest.mark.slow

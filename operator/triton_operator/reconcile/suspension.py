@@ -7,11 +7,13 @@ from triton_operator.reconcile.environment import Environment
 from triton_operator.reconcile.outcome import Outcome
 from triton_operator.reconcile.ownership import owns, rival
 from triton_operator.reconcile.recovery import recover_lost_model
+from triton_operator.repository.survey import compare
 
 
 def hold(resource: TritonModel, env: Environment) -> Outcome | None:
-    """Leaves the model at its published revision, and finds out whether replicas serve that. It loads nothing.
+    """Leaves the model at its published revision, and finds out whether replicas serve that.
 
+    A process that has died is restarted, unless the model's files were altered. Nothing else is loaded.
     An unfinished change is withdrawn, because no pass would verify it, and a server that restarts would load it.
     A candidate that waits for approval goes on waiting.
     Returns None if the model is not this resource's.
@@ -31,6 +33,10 @@ def hold(resource: TritonModel, env: Environment) -> Outcome | None:
             if not (record and record.candidate and record.candidate.hold):
                 actions.drop_candidate(env)
             outcome = served.check_served(resource, env, Outcome(), load=False)
+            if (published := outcome.published) and outcome.replicas and outcome.replicas.incidents:
+                if not compare(store.live, published, rehash=False, cancel=env.cancel)[1]:
+                    env.replicas.restart_dead(store, published, env.cancel)
+                outcome = served.check_served(resource, env, Outcome(), load=False)
             served.announce_incidents(resource, env, outcome)
             return outcome
     except OSError as error:

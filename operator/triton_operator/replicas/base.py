@@ -97,6 +97,10 @@ class ReplicaSet(Protocol):
         """
         return None
 
+    def restart_dead(self, store: ModelStore, revision: Revision, cancel: Cancellation) -> None:
+        """Restarts the dead processes of a published revision that is otherwise left alone. A mirror needs no order."""
+        return
+
     def roll_call(self, pools: Collection[str]) -> ServingState | None:
         """Lists the replicas of these pools without asking them anything, for a model that is not published."""
         return None

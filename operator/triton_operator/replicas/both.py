@@ -70,6 +70,9 @@ class BothKinds(ReplicaSet):
             *(each.status(store, revision, cancel, load=load) for each in (self._mirrored, self._direct))
         )
 
+    def restart_dead(self, store: ModelStore, revision: Revision, cancel: Cancellation) -> None:
+        self._direct.restart_dead(store, revision, cancel)
+
     def roll_call(self, pools: Collection[str]) -> ServingState:
         return _joined(self._mirrored.roll_call(pools), self._direct.roll_call(pools))
 

@@ -59,6 +59,9 @@ class DirectReplicas(ReplicaSet):
         states = self.fleet.check(expectation(self._volume, store, revision), cancel, load=load)
         return ServingState(states, self.fleet.service_url)
 
+    def restart_dead(self, store: ModelStore, revision: Revision, cancel: Cancellation) -> None:
+        self.fleet.restart_dead(expectation(self._volume, store, revision), cancel)
+
     def roll_call(self, pools: Collection[str]) -> ServingState:
         states = tuple(ReplicaState(each.url, each.pod) for each in self.fleet.replicas)
         return ServingState(states, self.fleet.service_url)

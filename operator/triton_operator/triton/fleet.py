@@ -140,6 +140,13 @@ class Fleet:
             states.append(ReplicaState(replica.url, replica.pod, problem, reloaded, incident, devices))
         return tuple(states)
 
+    def restart_dead(self, wanted: Expectation, cancel: Cancellation) -> None:
+        """Restarts a published revision's dead processes, and loads nothing else. `check` reports what stays dead."""
+        for replica in self.replicas:
+            with suppress(Unreachable, StallingError):
+                for model, version in self.processes_of(replica).dead_among([wanted.model, *wanted.networks]):
+                    self._restart(replica, model, version, wanted, cancel)
+
     def devices_on(self, replica: Replica, wanted: Expectation) -> tuple[str, ...]:
         """Returns the kinds of device that a replica serves a model on. The replica is asked once after each load."""
         if not replica.devices.get(wanted.model):

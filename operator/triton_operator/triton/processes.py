@@ -4,16 +4,21 @@ The Python backend runs each model instance in a process of its own. When that p
 another nor changes the model's state: the index goes on saying READY, and each request fails after a wait of one
 second. So we watch the server's statistics for time spent on failed requests, and then send a request of our own to
 learn the cause. A model whose requests do not fail is never sent anything.
+
+No request can choose its instance. A dead instance takes one batch a second while the others take all the rest, so the
+busier the model is, the more of our requests it takes to reach the dead instance.
 """
 
 import json
 import math
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from urllib.parse import quote
 
 from triton_operator.inspection.exchanges import Packed
@@ -27,9 +32,10 @@ CHECK_SECONDS = 5.0
 
 _SUSPICIOUS_SECONDS = 0.9
 _PROBE_TIMEOUT = 15.0
-_PROBE_PAUSE = 0.05
-# A model that fails requests for another cause is probed this often at most.
-_QUIET_SECONDS = 30.0
+_ROUNDS, _ROUND_SECONDS = 8, 2.0
+_MAX_REQUESTS_IN_ROUND, _MAX_IN_FLIGHT = 1000, 32
+# A model that fails requests for another cause is probed this often at most, and for this share of the time at most.
+_QUIET_SECONDS, _PROBED_SHARE = 30.0, 0.1
 _MAX_PROBE_VALUES = 16_000_000
 _INCIDENT_SECONDS = 3600.0
 
@@ -91,8 +97,9 @@ class ProcessWatch:
         watched.usage = usage
         if usage.failed_seconds - before.failed_seconds < _SUSPICIOUS_SECONDS:
             return False
+        started = time.monotonic()
         if not self._probe_shows_death(*key, usage):
-            watched.quiet_until = time.monotonic() + _QUIET_SECONDS
+            watched.quiet_until = started + max(_QUIET_SECONDS, (time.monotonic() - started) / _PROBED_SHARE)
             return False
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         message = (
@@ -102,27 +109,30 @@ class ProcessWatch:
         return True
 
     def _probe_shows_death(self, model: str, version: int, usage: Usage) -> bool:
-        """Sends zeros, often enough to reach each instance. Only a model with processes of its own is sent any."""
+        """Sends rounds of zeros for as long as slow failures go on. Only a model with processes of its own gets any."""
         config = self._replica.config(model, version)
         if config.get("backend") != "python" and not config.get("runtime", "").endswith(".py"):
             return False
         streams = config.get("model_transaction_policy", {}).get("decoupled", False)
-        request = self._zeros(model, version)
+        send = partial(self._send, model, version, self._zeros(model, version), streams=streams)
         groups = config.get("instance_group", ())
         instances = sum(group.get("count", 1) * max(1, len(group.get("gpus", ()))) for group in groups)
-        for attempt in range(4 * instances - 3):
-            if attempt:  # an instance that has just answered would otherwise take the next request too
-                time.sleep(_PROBE_PAUSE)
-            try:
-                self._send(model, version, request, streams=streams)
-            except Refused as error:
-                if error.process_died:
-                    return True
-            except Busy:
+        count = enough_when_idle = 4 * instances - 3
+        for _ in range(_ROUNDS if instances > 1 else 1):
+            before, errors = usage, _send_round(send, count)
+            if any(isinstance(error, Refused) and error.process_died for error in errors):
+                return True
+            usage = self._replica.usage().get((model, version), before)
+            successes, failures = usage.successes - before.successes, usage.failures - before.failures
+            failed_seconds = usage.failed_seconds - before.failed_seconds
+            if any(isinstance(error, Busy) for error in errors):
                 # The probe may be queued behind requests that take a second each to fail, or the model is only slow.
-                now = self._replica.usage().get((model, version), usage)
-                failing = now.failed_seconds - usage.failed_seconds > _PROBE_TIMEOUT / 2
-                return failing and now.successes == usage.successes
+                return failed_seconds > _PROBE_TIMEOUT / 2 and not successes
+            if failed_seconds < _SUSPICIOUS_SECONDS:
+                return False
+            # One in this many of the clients' requests has failed slowly.
+            one_in = (successes + failures - count) / max(1, min(failures, failed_seconds))
+            count = max(enough_when_idle, min(math.ceil(one_in), _MAX_REQUESTS_IN_ROUND))
         return False
 
     def _send(self, model: str, version: int, request: list[Packed], *, streams: bool) -> None:
@@ -143,3 +153,24 @@ class ProcessWatch:
                 Packed.of(port.name, port.data_type, shape, ["" if port.data_type == "BYTES" else 0] * count)
             )
         return request
+
+
+def _send_round(send: Callable[[], None], count: int) -> list[Refused | Busy]:
+    """Spreads `count` requests over a round, and returns their errors. A death or a timeout ends the round early."""
+    errors: list[Refused | Busy] = []
+    over, started = threading.Event(), time.monotonic()
+
+    def send_in_turn(turn: int) -> None:
+        elapsed = time.monotonic() - started
+        if (turn and elapsed > _ROUND_SECONDS) or over.wait(turn * _ROUND_SECONDS / count - elapsed):
+            return
+        try:
+            send()
+        except (Refused, Busy) as error:
+            errors.append(error)
+            if isinstance(error, Busy) or error.process_died:
+                over.set()
+
+    with ThreadPoolExecutor(_MAX_IN_FLIGHT) as senders:
+        list(senders.map(send_in_turn, range(count)))
+    return errors

@@ -57,6 +57,7 @@ class Usage:
     """Triton's statistics for one version, since it was loaded."""
 
     successes: int = 0
+    failures: int = 0
     failed_seconds: float = 0
     """The total duration of the requests that failed."""
     memory: tuple[tuple[str, int], ...] = ()
@@ -286,6 +287,7 @@ class Replica:
         usages = self.last_usage = {
             (row["name"], int(row["version"])): Usage(
                 row["inference_stats"]["success"]["count"],
+                row["inference_stats"]["fail"]["count"],
                 row["inference_stats"]["fail"]["ns"] / 1e9,
                 tuple((each["type"], each["byte_size"]) for each in row.get("memory_usage", ())),
             )
