@@ -302,6 +302,32 @@ def test_a_damaged_or_wiped_model_is_repaired_although_it_misses_a_bound(pipelin
 
 
 @pytest.mark.slow
+def test_a_worse_change_is_not_published_while_no_replica_can_load_the_old_version(fleet, tmp_path):
+    pod, broken, evaluation = fleet.pod("a"), tmp_path / "broken", holdout(fleet)
+    fleet.publish("m", scaler(fleet, 2, f"assert not {exists(broken)}"))
+    broken.touch()
+    pod.triton.unload("m")
+    fleet.until("m", lambda status: not status.holds("Loaded"))
+    status = fleet.apply("m", scaler(fleet, 3), evaluation=evaluation)
+    assert (reason(status), status.version) == ("EvaluationFailed", 1)
+    assert "require only min and max" in message(status)
+    absolute = holdout(fleet, 2, {"metric": "MAE", "max": 2})
+    assert fleet.publish("m", scaler(fleet, 3), evaluation=absolute, retainVersions=1).version == 2
+
+
+@pytest.mark.slow
+def test_a_wipe_does_not_let_in_the_upload_that_was_refused(pipeline, served):
+    evaluation, good, worse = holdout(pipeline), scaler(pipeline, 2), scaler(pipeline, 3)
+    pipeline.publish("m", good, evaluation=evaluation)
+    assert "misses maxDrop" in message(pipeline.apply("m", worse, evaluation=evaluation))
+    served.unload("m")
+    subprocess.run(["rm", "-r", pipeline.repository / "m", pipeline.root / ".triton-operator"], check=True)
+    pipeline.restart()
+    assert "The volume has lost version 1" in message(pipeline.again("m"))
+    assert (pipeline.publish("m", good, evaluation=evaluation).version, ask(served, "m")) == (1, 2)
+
+
+@pytest.mark.slow
 def test_a_text_classifier_gets_the_accuracy_of_its_pipeline(pipeline, served, tmp_path):
     files = checkpoints.saved(
         tmp_path / "checkpoint",

@@ -113,6 +113,10 @@ class Evaluation(ApiModel):
     def metrics(self) -> list[Metric]:
         return list(dict.fromkeys(each.metric for each in self.require))
 
+    @property
+    def needs_served_version(self) -> bool:
+        return any(each.needs_served_version for each in self.require)
+
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.target is None and any(metric.needs_target for metric in self.metrics):

@@ -24,6 +24,8 @@ from triton_operator.rollout.evaluation.task import EvaluationTask
 from triton_operator.rollout.evaluation.verdict import judge
 from triton_operator.rollout.trial_plan import plan_trial
 
+_DO_WITHOUT = "require only min and max of a metric other than Agreement for this change"
+
 
 class CannotEvaluate(StallingError):
     """No replica can evaluate a change at present. That says nothing about the change, which waits."""
@@ -103,6 +105,19 @@ class Evaluating:
                 "Change that, or remove the evaluation."
             )
 
+    def require_predecessor(self) -> None:
+        """Raises if the model's own bounds compare the change with a version that the volume has lost.
+
+        Otherwise a wipe would let in the very upload that those bounds have refused.
+        """
+        settings, history = self.resource.spec.evaluation, self.resource.status.history or ()
+        lost = None if self.old else next((each for each in history if each.result != "Refused"), None)
+        if lost and settings and settings.needs_served_version:
+            raise CannotEvaluate(
+                f"The volume has lost version {lost.version}, with which spec.evaluation compares this change. "
+                f"Put that version's files and spec back, or {_DO_WITHOUT}."
+            )
+
     def conclude(self, tasks: Sequence[EvaluationTask], measured: Sequence[Measurement]) -> EvaluationReport:
         """Judges the measurements, and records the result."""
         figures, compared, rows = [], False, None
@@ -112,12 +127,12 @@ class Evaluating:
                 [each for each in measured if each.model == task.model],
             )
             met_served = any(each.served is not None for each in found)
-            needs_served = task.served and any(each.needs_served_version for each in task.settings.require)
-            if not found or (needs_served and not met_served and self._is_old_served()):
+            if not found or (task.served and task.settings.needs_served_version and not met_served):
                 candidates.forget_trials(self.env.store)
                 raise CannotEvaluate(
                     f"No replica that tried this change could compare {task.model!r} with the served version. If the "
-                    "model is moving to other pools, move it first and change it afterwards. This is retried."
+                    "model is moving to other pools, move it first and change it afterwards. If that version "
+                    f"can no longer be loaded, {_DO_WITHOUT}. This is retried."
                 )
             figures += judge(task.settings, found, None if own else task.model)
             compared, rows = compared or met_served, rows or found[0].rows
@@ -131,13 +146,6 @@ class Evaluating:
             if report.passed:
                 self.env.control_plane.event("Evaluated", report.describe())
         return report
-
-    def _is_old_served(self) -> bool:
-        env = self.env
-        state = self.old and env.replicas.status(
-            env.store, replace(self.old, tests=()), env.cancel, load=False
-        )
-        return bool(state and any(not replica.problem for replica in state.replicas))
 
 
 def evaluate_published(resource: TritonModel, env: Environment, seen: Observation) -> Outcome:

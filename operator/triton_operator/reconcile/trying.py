@@ -116,6 +116,8 @@ class Trying:
         own_task = evaluating.own_task() if is_new and target.number in plan.versions else []
         tasks = [*own_task, *evaluating.ensembles_tasks(parents)] if is_new else []
         evaluating.require_trial(tasks)
+        if own_task:
+            evaluating.require_predecessor()
         if excuse := why_no_trials(self.resource.spec, env.replicas):
             env.publisher.end_trials()
             untried = replace(new, trial=f"Published without a trial, because {excuse}.")

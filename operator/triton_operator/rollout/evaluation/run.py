@@ -77,7 +77,7 @@ class EvaluationRun:
             figures = ours.quality() if ours else {}
             timed = [self._timed_call(change)] if Metric.LATENCY in settings.metrics else []
         served_figures = None
-        optional = () if any(each.needs_served_version for each in settings.require) else (StallingError,)
+        optional = () if settings.needs_served_version else (StallingError,)
         if served:
             with (
                 suppress(_NotServed, *optional),
