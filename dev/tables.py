@@ -10,7 +10,7 @@ CATEGORIES = ["country", "shop"]
 _COUNTRIES, _SHOPS = ["BR", "DE", "JP", "NO", "US"], [5, 10, 20, 77]
 
 
-def payments(count: int, seed: int = 0, noise: float = 0.5) -> tuple[pd.DataFrame, Any]:
+def payments(count: int, seed: int = 0) -> tuple[pd.DataFrame, Any]:
     """Gives a table with gaps, timestamps, zeros, texts, numbered categories and truth values, and each row's risk."""
     random = np.random.default_rng(seed)
     table = pd.DataFrame(
@@ -24,7 +24,7 @@ def payments(count: int, seed: int = 0, noise: float = 0.5) -> tuple[pd.DataFram
             "is_new": random.random(count) > 0.5,
         }
     )
-    risk = np.log(table["amount"]) + table["age"] / 40 + table["balance"] + random.normal(-7, noise, count)
+    risk = np.log(table["amount"]) + table["age"] / 40 + table["balance"] + random.normal(-7, 0.5, count)
     risk += 1.5 * table["country"].isin(["BR", "JP"]) + (table["paid at"] > 1_700_050_000)
     risk += 1.0 * (table["shop"] == 20) + table["is_new"]
     for name in ("amount", "country"):

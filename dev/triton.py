@@ -135,6 +135,9 @@ class Triton:
     def index(self) -> list[dict[str, Any]]:
         return list(self._request("POST", "repository/index").json())
 
+    def ready_models(self) -> set[str]:
+        return {row["name"] for row in self.index() if row.get("state") == "READY"}
+
     def executions(self, model: str) -> int:
         """Counts the batches that a model has run."""
         stats = self._request("GET", f"{_model_path(model)}/stats").json()["model_stats"]

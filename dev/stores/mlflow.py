@@ -90,20 +90,18 @@ class Mlflow:
 
             yield MlflowClient()
 
-    def register(
-        self, name: str, model: Path | Mapping[str, bytes], alias: str = "champion", experiment: str = "0"
-    ) -> str:
-        """Logs a folder or some files as a model's next version, and moves an alias to it. Returns the version."""
+    def register(self, name: str, model: Path | Mapping[str, bytes]) -> str:
+        """Logs a folder or some files as a model's next version, and moves @champion to it. Returns the version."""
         with self.client() as client, tempfile.TemporaryDirectory() as scratch:
             for path, content in {}.items() if isinstance(model, Path) else model.items():
                 Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
                 Path(scratch, path).write_bytes(content)
-            logged = client.create_logged_model(experiment).model_id
+            logged = client.create_logged_model("0").model_id
             client.log_model_artifacts(logged, str(model) if isinstance(model, Path) else scratch)
             if not any(each.name == name for each in client.search_registered_models()):
                 client.create_registered_model(name)
             version = client.create_model_version(name, f"models:/{logged}", model_id=logged).version
-            client.set_registered_model_alias(name, alias, version)
+            client.set_registered_model_alias(name, "champion", version)
         return str(version)
 
     def __enter__(self) -> Self:

@@ -23,7 +23,7 @@ from tritonclient import grpc
 from dev.pretrained import SENTIMENT
 from dev.process import HOST, wait_until
 from dev.samples import FAIL_ON_LOAD, python_scaler, torchscript_scaler
-from dev.triton import InferenceError, Triton
+from dev.triton import InferenceError
 from tests.support import graphs
 from tests.support.checkpoints import (
     LIMIT,
@@ -41,7 +41,7 @@ from tests.support.checkpoints import (
 from tests.support.conversions import edit_json, exported
 from tests.support.models import leftovers, message, reason, snapshot
 from tests.support.pipeline import pipeline, proxy, sandbox
-from tests.support.served import ROW, site
+from tests.support.served import ROW, site, triton_fixture
 from triton_operator.conversion.export.images import describe
 from triton_operator.conversion.runtime.tokens import MAX_TEXT_BYTES
 from triton_operator.prepare import convert
@@ -57,11 +57,7 @@ BART = {"vocab_size": len(VOCABULARY), "d_model": 8, "init_std": 0.5, "max_posit
 }
 
 
-@pytest.fixture(scope="module")
-def triton(needs_triton, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    with Triton(folder / "volume" / "repository", folder, only_numpy=True) as server:
-        yield server
+triton = triton_fixture(only_numpy=True)  # its Python has nothing else, as in NVIDIA's image
 
 
 @pytest.fixture
@@ -81,9 +77,9 @@ def networks(repository):
     return sorted(path.name for path in repository.glob(".net-*/"))
 
 
-def settled_networks(site, count=1):
+def settled_networks(site):
     """Makes passes until Triton has let go of the versions that were replaced, as the operator's sweep would."""
-    wait_until(lambda: site.again("m") and len(networks(site.repository)) == count)
+    wait_until(lambda: site.again("m") and len(networks(site.repository)) == 1)
     return networks(site.repository)
 
 

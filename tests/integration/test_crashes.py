@@ -74,6 +74,13 @@ def each_crash(pipeline, act, filesystem, lead_up=lambda: None):
         yield step
 
 
+def doubling_sources(pipeline, folder):
+    """Returns a function that uploads a model of the C backend with some weights, and gives its URI."""
+    library = custom.build(folder / custom.LIBRARY, 2).read_bytes()
+    files = {"config.pbtxt": custom.CONFIG.encode(), custom.LIBRARY: library}
+    return lambda weights: pipeline.upload(weights, files | {"1/weights": weights.encode()})
+
+
 def recover(pipeline, filesystem, act):
     with filesystem():
         pipeline.restart()
@@ -140,18 +147,10 @@ def test_a_crash_during_a_withdrawal_ends_with_the_old_version_served(
     pipeline, start_triton, tmp_path, kind, filesystem
 ):
     """The C backend loads in milliseconds, and only Triton can tell that it fails its test."""
-    library = custom.build(tmp_path / custom.LIBRARY, 2).read_bytes()
+    source = doubling_sources(pipeline, tmp_path)
     model, triton = pipeline.repository / "m", start_triton(pipeline.repository)
     pipeline.serve_with(triton)
     pipeline.runtime.volume.open()
-
-    def source(weights):
-        files = {
-            "config.pbtxt": custom.CONFIG.encode(),
-            custom.LIBRARY: library,
-            "1/weights": weights.encode(),
-        }
-        return pipeline.upload(weights, files)
 
     if kind != "first":
         pipeline.publish("m", source("old"))
@@ -187,17 +186,9 @@ def test_a_crash_during_a_trial_shows_clients_nothing_and_leaves_nothing(
     pipeline, start_triton, tmp_path, kind, verdict
 ):
     """The C backend doubles its input. It is the model's tests, or its ensemble's, that a change fails."""
-    library = custom.build(tmp_path / custom.LIBRARY, 2).read_bytes()
+    source = doubling_sources(pipeline, tmp_path)
     model, triton = pipeline.repository / "m", start_triton(pipeline.repository)
     pipeline.serve_with(triton)
-
-    def source(weights):
-        files = {
-            "config.pbtxt": custom.CONFIG.encode(),
-            custom.LIBRARY: library,
-            "1/weights": weights.encode(),
-        }
-        return pipeline.upload(weights, files)
 
     def tests(answer):
         tensor = {"dataType": "FP32", "shape": [1]}
@@ -239,7 +230,7 @@ def test_a_crash_during_a_trial_shows_clients_nothing_and_leaves_nothing(
         status = recover(pipeline, nullcontext, act)
         assert (reason(status), contents(model) == old) == (verdict, verdict != "Succeeded"), (step, status)
         assert [entry.revision for entry in status.history] == [2, 1], step
-        assert {row["name"] for row in triton.index() if row.get("state") == "READY"} == {"m", "e"}, step
+        assert triton.ready_models() == {"m", "e"}, step
         assert triton.infer("e", {"INPUT": np.ones(1, np.float32)})["OUTPUT"][0] == 2
     assert during_trial
 

@@ -25,7 +25,7 @@ from tests.support.models import message, reason
 from tests.support.packages import LOCAL_PYTHON
 from tests.support.pipeline import sandbox
 from tests.support.replicas import fed
-from tests.support.served import site
+from tests.support.served import site, triton_fixture
 from triton_operator.prepare import conversion_files
 from triton_operator.prepare.pillow_copy import add_pillow
 
@@ -37,11 +37,7 @@ FILES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def triton(needs_triton, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    with Triton(folder / "volume" / "repository", folder, only_numpy=True) as server:
-        yield server
+triton = triton_fixture(only_numpy=True)  # its Python has nothing else, as in NVIDIA's image
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from dev.samples import FAIL_ON_LOAD, ask, offset, python_scaler
 from dev.triton import InferenceError
 from tests.support.crashes import Crash
 from tests.support.models import contents, leftovers, message, reason
+from tests.support.pipeline import triton_of_pipeline
 from tests.support.replicas import kill_processes_of
 from triton_operator.cancellation import Cancellation, Cancelled
 from triton_operator.repository import files, interim_config
@@ -22,11 +23,7 @@ pytestmark = pytest.mark.slow
 SLOW_IMPORT = b"import time; time.sleep(0.5)\n"
 
 
-@pytest.fixture
-def triton(pipeline, start_triton):
-    server = start_triton(pipeline.repository, "poll")
-    pipeline.serve_with(server)
-    return server
+triton = triton_of_pipeline(mode="poll")
 
 
 def source(pipeline, factor, prelude=b"", **options):

@@ -20,11 +20,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from dev.tables import payments, tensors_of, with_categories
-from dev.triton import InferenceError, Triton
+from dev.triton import InferenceError
 from tests.support.conversions import refused
 from tests.support.models import message, reason
 from tests.support.pipeline import pipeline, proxy, sandbox
-from tests.support.served import site
+from tests.support.served import site, triton_fixture
 from tests.support.tables import TARGETS, TRAIN, assert_answers_as, lgb, pickled, prepared, xgb
 from triton_operator import release
 
@@ -44,12 +44,7 @@ LARGE = {
 PLAIN = TRAIN[["age", "balance"]]
 
 
-@pytest.fixture(scope="module")
-def triton(needs_triton, tmp_path_factory):
-    """Its Python has numpy and nothing else, as in NVIDIA's image."""
-    folder = tmp_path_factory.mktemp("tables")
-    with Triton(folder / "volume" / "repository", folder, only_numpy=True) as server:
-        yield server
+triton = triton_fixture(only_numpy=True)  # its Python has nothing else, as in NVIDIA's image
 
 
 def request_for(status, table):

@@ -32,18 +32,11 @@ from tests.support.models import (
     versions_on_disk,
     waits_for,
 )
+from tests.support.pipeline import triton_of_pipeline
+from tests.support.replicas import scaler
 from triton_operator.modelconfig import parse
 
-
-@pytest.fixture
-def triton(pipeline, start_triton):
-    server = start_triton(pipeline.repository)
-    pipeline.serve_with(server)
-    return server
-
-
-def source(pipeline, factor, **options):
-    return pipeline.upload(f"v{factor}", python_scaler(factor, **options))
+triton = triton_of_pipeline()
 
 
 def npz(**arrays):
@@ -80,10 +73,10 @@ REFUSED = {
 
 @pytest.mark.slow
 def test_no_client_sees_a_refused_change_and_nothing_is_reloaded(pipeline, triton):
-    pipeline.publish("m", source(pipeline, 1))
+    pipeline.publish("m", scaler(pipeline, 1))
     before = snapshot(pipeline.repository / "m")
     for kind, (factor, options, spec, expected, cause) in REFUSED.items():
-        status = pipeline.apply("m", source(pipeline, factor, **options), **spec)
+        status = pipeline.apply("m", scaler(pipeline, factor, **options), **spec)
         assert (reason(status, "Stalled"), status.holds("Loaded")) == (expected, True), kind
         assert cause in message(status), kind
         assert ".trial-" not in message(status), kind
@@ -125,9 +118,9 @@ def test_a_trial_copies_no_file_and_a_starting_server_does_not_load_it(
 
 
 def test_a_version_and_its_config_go_in_together(pipeline, triton):
-    pipeline.publish("m", source(pipeline, 1))
+    pipeline.publish("m", scaler(pipeline, 1))
     status = pipeline.publish(
-        "m", source(pipeline, 2, on_load="assert 'offset' in parameters"), config=offset(10)
+        "m", scaler(pipeline, 2, on_load="assert 'offset' in parameters"), config=offset(10)
     )
     assert (status.versions, ask(triton, "m"), ask(triton, "m", 1)) == ([1, 2], 12, 11)
     assert status.notes[-1] == "Passed a trial on Triton. It answered 2 request(s) of made-up values."
@@ -135,13 +128,13 @@ def test_a_version_and_its_config_go_in_together(pipeline, triton):
 
 @pytest.mark.slow
 def test_an_older_version_that_fails_under_a_new_config_is_never_reloaded(pipeline, triton):
-    pipeline.publish("m", source(pipeline, 1, on_load="assert 'offset' not in parameters"))
-    pipeline.publish("m", source(pipeline, 2))
-    status = pipeline.apply("m", source(pipeline, 2), config=offset(10))
+    pipeline.publish("m", scaler(pipeline, 1, on_load="assert 'offset' not in parameters"))
+    pipeline.publish("m", scaler(pipeline, 2))
+    status = pipeline.apply("m", scaler(pipeline, 2), config=offset(10))
     assert (reason(status), ask(triton, "m", 1)) == ("LoadFailed", 1)
     assert "set retainVersions to 1" in message(status)
 
-    status = pipeline.publish("m", source(pipeline, 3), config=offset(10), retainVersions=3)
+    status = pipeline.publish("m", scaler(pipeline, 3), config=offset(10), retainVersions=3)
     assert (status.versions, ask(triton, "m")) == ([2, 3], 13)
     assert "Version 1 fails under this config, and was removed" in status.notes[-1]
     assert "failed to load 'm'" not in triton.log()
@@ -149,13 +142,13 @@ def test_an_older_version_that_fails_under_a_new_config_is_never_reloaded(pipeli
 
 @pytest.mark.slow
 def test_a_member_that_breaks_an_ensemble_is_refused_until_its_tests_agree(pipeline, triton):
-    pipeline.publish("m", source(pipeline, 1))
+    pipeline.publish("m", scaler(pipeline, 1))
     pipeline.publish("inner", None, config=ensemble_around("m"))
     pipeline.publish("outer", None, config=ensemble_around("inner"), tests=expecting(1))
     pipeline.publish("pinned", None, config=ensemble_around("m", version=1), tests=expecting(1))
     pipeline.restart()
 
-    status = pipeline.apply("m", source(pipeline, 2))
+    status = pipeline.apply("m", scaler(pipeline, 2))
     assert (reason(status, "Stalled"), ask(triton, "outer"), leftovers(pipeline.root)) == (
         "TrialFailed",
         1,
@@ -194,32 +187,32 @@ def test_every_version_that_changes_is_asked_also_through_an_ensemble_that_pins_
 
 @pytest.mark.slow
 def test_a_refused_edit_of_an_ensemble_and_its_tests_block_no_member_and_no_rollback(pipeline, triton):
-    pipeline.publish("m", source(pipeline, 1))
+    pipeline.publish("m", scaler(pipeline, 1))
     pipeline.publish("e", None, config=ensemble_around("m"), tests=expecting(1))
     for factor, tests in (("1.0", expecting(1, "typo")), ("1.00", [{"name": "t", "file": "typo.npz"}])):
         assert pipeline.apply("e", None, config=ensemble_around("m"), tests=tests).holds("Stalled")
-        assert "the ensemble 'e'" in pipeline.publish("m", source(pipeline, factor)).notes[-1]
+        assert "the ensemble 'e'" in pipeline.publish("m", scaler(pipeline, factor)).notes[-1]
 
     pipeline.apply("e", None, config=ensemble_around("m"), tests=expecting(2))
     examples = [{"name": "x", "dataType": "FP32", "shape": [1, 4], "data": [1] * 4}]
-    pipeline.publish("m", source(pipeline, 2))
-    pipeline.publish("m", source(pipeline, 2), rollbackTo=3, exampleInputs=examples)
+    pipeline.publish("m", scaler(pipeline, 2))
+    pipeline.publish("m", scaler(pipeline, 2), rollbackTo=3, exampleInputs=examples)
     assert ask(triton, "e") == 1
 
 
 @pytest.mark.slow
 def test_made_up_values_suit_a_z_score_and_a_first_version_may_reject_them(pipeline, triton):
-    pipeline.publish("z", source(pipeline, "(1 / x.std())"))
+    pipeline.publish("z", scaler(pipeline, "(1 / x.std())"))
     assert (
-        "But the request x FP32 [1, 3]" in pipeline.publish("picky", source(pipeline, "undefined")).notes[-1]
+        "But the request x FP32 [1, 3]" in pipeline.publish("picky", scaler(pipeline, "undefined")).notes[-1]
     )
-    assert "NaN or infinity" in message(pipeline.apply("nan", source(pipeline, "float('nan')")), "Stalled")
+    assert "NaN or infinity" in message(pipeline.apply("nan", scaler(pipeline, "float('nan')")), "Stalled")
 
 
 @pytest.mark.slow
 def test_a_trial_writes_nothing_into_the_served_version(pipeline, triton):
     write = "import os; open(os.path.dirname(__file__) + '/cache', 'w').write(str(self.offset))"
-    pipeline.publish("m", uri := source(pipeline, 1, on_load=write), tests=expecting(1))
+    pipeline.publish("m", uri := scaler(pipeline, 1, on_load=write), tests=expecting(1))
     before = snapshot(pipeline.repository / "m")
     assert reason(pipeline.apply("m", uri, config=offset(5), tests=expecting(1))) == "TestFailed"
     assert snapshot(pipeline.repository / "m") == before
@@ -228,7 +221,7 @@ def test_a_trial_writes_nothing_into_the_served_version(pipeline, triton):
 @pytest.mark.slow
 def test_a_new_wiring_of_an_ensemble_is_tried_unseen(pipeline, triton):
     for name, factor in (("one", 1), ("two", 2)):
-        pipeline.publish(name, source(pipeline, factor))
+        pipeline.publish(name, scaler(pipeline, factor))
     pipeline.publish("e", None, config=ensemble_around("one"), tests=expecting(1))
     before = snapshot(pipeline.repository / "e")
     assert (
@@ -367,7 +360,7 @@ def test_no_warm_up_is_written_that_triton_would_fail(pipeline, triton):
 @pytest.mark.slow
 def test_the_status_says_why_there_was_no_trial(pipeline, start_triton):
     def note(factor, **spec):
-        return pipeline.publish("m", source(pipeline, factor), **spec).notes[-1]
+        return pipeline.publish("m", scaler(pipeline, factor), **spec).notes[-1]
 
     assert note(1) == "Published without a trial, because no Triton is configured."
     pipeline.serve_with(start_triton(pipeline.repository))
@@ -378,9 +371,9 @@ def test_the_status_says_why_there_was_no_trial(pipeline, start_triton):
 
 @pytest.mark.slow
 def test_a_change_waits_in_staging_while_triton_is_down(pipeline, triton, proxy):
-    pipeline.publish("m", source(pipeline, 1))
+    pipeline.publish("m", scaler(pipeline, 1))
     triton.stop()
-    status = pipeline.apply("m", source(pipeline, 2))
+    status = pipeline.apply("m", scaler(pipeline, 2))
     assert (reason(status, "Reconciling"), versions_on_disk(pipeline.repository / "m")) == (
         "LoadPending",
         [1],
@@ -401,13 +394,13 @@ def test_a_trial_that_outlasts_the_load_timeout_goes_on_in_a_later_pass(pipeline
     pipeline.restart()
     gate = tmp_path / "gate"
     wait = waits_for(gate)
-    assert reason(pipeline.apply("m", source(pipeline, 1, on_load=wait)), "Reconciling") == "LoadPending"
+    assert reason(pipeline.apply("m", scaler(pipeline, 1, on_load=wait)), "Reconciling") == "LoadPending"
     for _ in range(3):
         pipeline.restart()
         wait_until(lambda: "still loading" in message(pipeline.again("m")))
     assert len(trials(pipeline.repository)) == 1
     gate.touch()
-    wait_until(lambda: any(row.get("state") == "READY" for row in triton.index()))
+    wait_until(triton.ready_models)
     wait_until(lambda: pipeline.again("m").holds("Ready"))
     assert (triton.log().count("successfully loaded '.trial-"), leftovers(pipeline.root)) == (1, [])
 
@@ -440,12 +433,12 @@ def test_an_ensembles_test_file_judges_its_member(pipeline, triton):
           label_filename: "labels" }
         ensemble_scheduling { step { model_name: "m" model_version: -1
           input_map { key: "x" value: "x" } output_map { key: "output" value: "output" } } }"""
-    pipeline.publish("m", source(pipeline, 1))
+    pipeline.publish("m", scaler(pipeline, 1))
     uri = pipeline.upload(
         "e", {"config.pbtxt": wiring, "labels": b"a\nb\nc\n", "case.npz": npz(x=ones, output=ones)}
     )
     pipeline.publish("e", uri, tests=[{"name": "case", "file": "case.npz"}])
-    assert "the ensemble 'e'" in message(pipeline.apply("m", source(pipeline, 2)), "Stalled")
+    assert "the ensemble 'e'" in message(pipeline.apply("m", scaler(pipeline, 2)), "Stalled")
 
     pipeline.bucket.put("e/case.npz", npz(x=ones, output=2 * ones))
     assert reason(pipeline.again("e")) == "TestFailed"

@@ -9,13 +9,9 @@ from dev.backends import custom
 from dev.process import HOST, wait_until
 from dev.samples import ask, expecting, python_scaler
 from tests.support.models import message, reason, trials, waits_for
+from tests.support.pipeline import triton_of_pipeline
 
-
-@pytest.fixture
-def triton(pipeline, start_triton):
-    server = start_triton(pipeline.repository, flags=["--allow-metrics=true"])
-    pipeline.serve_with(server)
-    return server
+triton = triton_of_pipeline(flags=["--allow-metrics=true"])
 
 
 def series(triton):

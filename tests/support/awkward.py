@@ -197,9 +197,9 @@ def tensor(name, shape, data_type="FP32", **more):
     return {"name": name, "dataType": data_type, "shape": list(shape), **more}
 
 
-def floats(*names, width=None, dtype=np.float32):
+def floats(*names, width=None):
     def make(random, rows, length):
-        return {name: random.standard_normal((rows, width or length)).astype(dtype) for name in names}
+        return {name: random.standard_normal((rows, width or length)).astype(np.float32) for name in names}
 
     return make
 

@@ -20,7 +20,20 @@ from triton_operator.triton.fleet import Fleet
 TOKEN = "s3cret"
 
 
-class Pod:
+class BasePod:
+    """What both kinds of pod do. A subclass has `name`, `triton` and `why_not_ready`."""
+
+    def await_ready(self):
+        wait_until(lambda: not self.why_not_ready, what=f"{self.name} to be ready")
+        return self
+
+    def serves(self):
+        return self.triton.ready_models()
+
+
+class Pod(BasePod):
+    """A Triton with a volume of its own, and its mirror."""
+
     def __init__(self, name, pool, feed_url, token_file, folder):
         self.name, self.pool, self.feed_url, self.token_file = name, pool, feed_url, token_file
         self.root, self.repository = folder / name, folder / name / "repository"
@@ -52,13 +65,6 @@ class Pod:
 
     def probe(self):
         return self.why_not_ready
-
-    def await_ready(self):
-        wait_until(lambda: not self.why_not_ready, what=f"{self.name} to be ready")
-        return self
-
-    def serves(self):
-        return {row["name"] for row in self.triton.index() if row.get("state") == "READY"}
 
 
 class FeedPipeline(Pipeline):

@@ -159,3 +159,15 @@ def pipeline(minio, bucket, proxy, sandbox, tmp_path):
     credentials = minio.environment() | {"AWS_ENDPOINT_URL": proxy.endpoint}
     with closing(Pipeline(tmp_path / "volume", bucket, credentials, sandbox)) as running:
         yield running
+
+
+def triton_of_pipeline(**options):
+    """Makes a fixture that starts a Triton for each test, and has `pipeline` serve with it."""
+
+    @pytest.fixture
+    def triton(pipeline, start_triton):
+        server = start_triton(pipeline.repository, **options)
+        pipeline.serve_with(server)
+        return server
+
+    return triton

@@ -12,7 +12,7 @@ from dev.chart import CHART
 from dev.process import HOST, wait_until
 from dev.samples import ask, python_scaler
 from dev.triton import Triton
-from tests.support.mirrors import fed
+from tests.support.mirrors import BasePod, fed
 from tests.support.pipeline import Pipeline
 from triton_operator.replicas.probe_list import write_probe_list
 from triton_operator.triton.fleet import Fleet
@@ -21,7 +21,7 @@ from triton_operator.triton.state import Pod
 __all__ = ["fed", "fleet"]
 
 
-class SharedPod:
+class SharedPod(BasePod):
     """A Triton on the pipeline's volume, with the chart's real readiness probe."""
 
     def __init__(self, name, pipeline):
@@ -50,13 +50,6 @@ class SharedPod:
         self.in_service = not result.returncode
         self._pipeline.list_endpoints()
         return result.stderr.strip() or None
-
-    def await_ready(self):
-        wait_until(lambda: not self.why_not_ready, what=f"{self.name} to be ready")
-        return self
-
-    def serves(self):
-        return {row["name"] for row in self.triton.index() if row.get("state") == "READY"}
 
 
 class SharedPipeline(Pipeline):

@@ -13,11 +13,19 @@ from tests.support.pipeline import Pipeline
 ROW = np.array([[1, 2, 3]], np.float32)
 
 
-@pytest.fixture(scope="module")
-def triton(needs_triton, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    with Triton(folder / "volume" / "repository", folder) as server:
-        yield server
+def triton_fixture(**options):
+    """Makes a module's fixture `triton`, which `site` uses. The options are those of Triton."""
+
+    @pytest.fixture(scope="module")
+    def triton(needs_triton, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("served")
+        with Triton(folder / "volume" / "repository", folder, **options) as server:
+            yield server
+
+    return triton
+
+
+triton = triton_fixture()
 
 
 @pytest.fixture
