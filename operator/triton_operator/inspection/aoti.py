@@ -99,7 +99,7 @@ def inspect(loaded: Loaded, examples: Sequence[Example], hints: Sequence[Example
 
 
 def _probe(loaded: Loaded, given: dict[int, Example], rows: int | None) -> Findings:
-    """With `rows`, the first axis is Triton's batch, which max_batch_size bounds."""
+    """Probes a loaded package. With `rows`, the first axis is Triton's batch, which max_batch_size bounds."""
     examples = [
         _example(index, each, given.get(index), batched=rows is not None)
         for index, each in enumerate(loaded.inputs)

@@ -118,7 +118,7 @@ class ReplicaSet(Protocol):
 
 
 class NoReplicas(ReplicaSet):
-    """No Triton is configured. A change is published as soon as it is prepared."""
+    """The empty set, for when no Triton is configured. A change is published as soon as it is prepared."""
 
 
 def why_no_trials(spec: Spec, replicas: ReplicaSet) -> str | None:

@@ -25,7 +25,7 @@ _SHARED_VOLUME = "shared volume"
 
 
 class DirectReplicas(ReplicaSet):
-    """For the operator, these are the replicas on the shared volume. For a mirror, it is the Triton beside it."""
+    """The replicas that this process calls itself: those on the operator's volume, or the Triton beside a mirror."""
 
     def __init__(self, volume: Volume, fleet: Fleet) -> None:
         self._volume, self.fleet = volume, fleet

@@ -22,6 +22,8 @@ DIGEST = re.compile(f"[0-9a-f]{{64}}({_BLAKE3})?")
 
 @dataclass(frozen=True, slots=True)
 class FileEntry:
+    """What the record holds about one file."""
+
     size: int
     digest: str
     etag: str | None = None

@@ -44,6 +44,8 @@ ModelVersion = tuple[str, int]
 
 @dataclass
 class _Watched:
+    """What earlier checks have shown of one model's process."""
+
     usage: Usage
     """At the last check that was acted on."""
     dead: bool = False

@@ -25,6 +25,8 @@ from triton_operator.sources.paths import require_within
 
 @dataclass(frozen=True)
 class Resolution:
+    """The wheels that meet a set of requirements."""
+
     key: str
     """Identifies the requirements and the Python that they were resolved for."""
     wheels: dict[str, LocalFile]

@@ -19,7 +19,7 @@ from triton_operator.rollout.evaluation.dataset import Dataset
 from triton_operator.rollout.evaluation.latency import median_latencies
 from triton_operator.rollout.evaluation.quality import Predictions, choose_outputs
 from triton_operator.rollout.evaluation.tables import Array
-from triton_operator.rollout.evaluation.task import EvaluationTask, ShowProgress, Subject
+from triton_operator.rollout.evaluation.task import EvaluatedModel, EvaluationTask, ShowProgress
 from triton_operator.rollout.evaluation.verdict import missed_bounds
 from triton_operator.rollout.trial.replay import TrialModel
 
@@ -36,7 +36,7 @@ class _Side:
     """The change or the served version. Its model is loaded only if its answers are not on the volume already."""
 
     def __init__(
-        self, run: "EvaluationRun", role: str, subject: Subject, load: Callable[[], TrialModel | None]
+        self, run: "EvaluationRun", role: str, subject: EvaluatedModel, load: Callable[[], TrialModel | None]
     ) -> None:
         self.role, self.subject = role, subject
         task = run.task

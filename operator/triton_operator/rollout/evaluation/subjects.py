@@ -16,7 +16,7 @@ from triton_operator.repository.tree import OTHER_LABELS
 from triton_operator.repository.volume import Volume
 from triton_operator.rollout.compatibility import without_policy
 from triton_operator.rollout.ensembles import published_revision
-from triton_operator.rollout.evaluation.task import Subject
+from triton_operator.rollout.evaluation.task import EvaluatedModel
 from triton_operator.rollout.warmup import without_warmup
 
 
@@ -50,10 +50,12 @@ def content_key(
 
 def subject_of(
     volume: Volume, store: ModelStore, revision: Revision, revisions: Mapping[str, Revision], *roots: Path
-) -> Subject:
+) -> EvaluatedModel:
     """Describes a revision of the model in `store`. Each of its files is looked for in the `roots`, in turn."""
     content = content_key(volume, store.name, {**revisions, store.name: revision}) or ""
-    return Subject(content, _labels(store, revision, roots), revision.versions[revision.number].mixes_rows)
+    return EvaluatedModel(
+        content, _labels(store, revision, roots), revision.versions[revision.number].mixes_rows
+    )
 
 
 def _labels(store: ModelStore, revision: Revision, roots: tuple[Path, ...]) -> tuple[str, ...] | None:

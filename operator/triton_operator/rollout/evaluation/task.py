@@ -12,7 +12,7 @@ ShowProgress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvaluatedModel:
     """What an evaluation must know about the change, or about the served version, that Triton does not tell."""
 
     content: str
@@ -30,8 +30,8 @@ class EvaluationTask:
     """The model that is changing, or an ensemble that uses it."""
     settings: Evaluation
     data: FileEntry
-    change: Subject
-    served: Subject | None
+    change: EvaluatedModel
+    served: EvaluatedModel | None
 
 
 def unusable(problem: str) -> StallingError:
