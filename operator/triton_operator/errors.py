@@ -6,6 +6,7 @@ from enum import StrEnum
 class Reason(StrEnum):
     SOURCE_NOT_FOUND = "SourceNotFound"
     SOURCE_UNREACHABLE = "SourceUnreachable"
+    SOURCE_RATE_LIMITED = "SourceRateLimited"
     SOURCE_CHANGING = "SourceChanging"
     ACCESS_DENIED = "AccessDenied"
     SECRET_NOT_FOUND = "SecretNotFound"

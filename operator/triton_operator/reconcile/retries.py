@@ -44,6 +44,8 @@ class Policy:
 POLICIES = {
     Reason.SOURCE_NOT_FOUND: Policy(Retry.SOON, SourceState.UNAVAILABLE, keeps_download=True),
     Reason.SOURCE_UNREACHABLE: Policy(Retry.SOON, SourceState.UNAVAILABLE, keeps_download=True),
+    # Until the limit ends, a pass fails without sending a request.
+    Reason.SOURCE_RATE_LIMITED: Policy(Retry.SOON, SourceState.UNAVAILABLE, keeps_download=True),
     Reason.ACCESS_DENIED: Policy(Retry.SOON, SourceState.UNAVAILABLE, keeps_download=True),
     Reason.SECRET_NOT_FOUND: Policy(Retry.SOON, SourceState.UNAVAILABLE, keeps_download=True),
     Reason.SOURCE_CHANGING: Policy(Retry.SOON, repeated_by_sync=True),
