@@ -44,12 +44,19 @@ def program() -> Path | None:
     return tools.install_once("registry", ("docker-registry",), download) / "usr/bin/docker-registry"
 
 
+def describe(media_type: str, content: bytes) -> dict[str, object]:
+    digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
+    return {"mediaType": media_type, "digest": digest, "size": len(content)}
+
+
 class Registry(Fake):
     """The fake is only the token service. The registry itself is at `address`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.address, self.password = f"{HOST}:{free_port()}", secrets.token_hex(8)
+        self.actions = {f"{USER}:{self.password}": ["pull", "push"]}
+        """What each USER:PASSWORD may do."""
         self._folder, self._tls = folder, certificates.issue(folder / "certs")
         tokens = {
             "realm": self.endpoint,
@@ -68,11 +75,11 @@ class Registry(Fake):
         self._process = Process([str(program()), "serve", folder / "config.json"], folder / "registry.log")
 
     def answer(self, asked: Asked) -> Answer:
-        login = base64.b64encode(f"{USER}:{self.password}".encode()).decode()
-        if asked.headers["authorization"] != f"Basic {login}":
+        login = base64.b64decode(asked.headers.get("authorization", "").removeprefix("Basic ")).decode()
+        if login not in self.actions:
             return Answer(401)
         name = asked.query.get("scope", "::").split(":")[1]
-        access = [{"type": "repository", "name": name, "actions": ["pull", "push"]}]
+        access = [{"type": "repository", "name": name, "actions": self.actions[login]}]
         claims = {"iss": "test", "aud": "test", "exp": int(time.time()) + 300, "access": access}
         chain = ["".join(self._tls.certificate.read_text().splitlines()[1:-1])]
         return as_json({"token": jwt.encode(claims, self._tls.key.read_text(), "ES256", {"x5c": chain})})
@@ -89,34 +96,43 @@ class Registry(Fake):
 
     def push_image(self, name: str, layers: Sequence[bytes]) -> None:
         """Pushes tar files as an image, in an index beside an attestation as `docker buildx` does."""
-        target = f"{self.address}/{name.partition(':')[0]}"
-
-        def put(verb: str, kind: str, content: bytes, reference: str = "") -> dict[str, object]:
-            digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
-            (self._folder / "upload").write_bytes(content)
-            self._oras(verb, "push", f"--media-type={kind}", reference or f"{target}@{digest}", "upload")
-            return {"mediaType": kind, "digest": digest, "size": len(content)}
-
-        def manifest(kind: str, reference: str = "", **fields: object) -> dict[str, object]:
-            document = {"schemaVersion": 2, "mediaType": f"{_IMAGE}.{kind}.v1+json"} | fields
-            return put("manifest", str(document["mediaType"]), json.dumps(document).encode(), reference)
-
-        config = put("blob", f"{_IMAGE}.config.v1+json", b"{}")
+        config = self.push_blob(name, f"{_IMAGE}.config.v1+json", b"{}")
         blobs = [
-            put("blob", f"{_IMAGE}.layer.v1.tar+gzip", gzip.compress(each, 1, mtime=0)) for each in layers
+            self.push_blob(name, f"{_IMAGE}.layer.v1.tar+gzip", gzip.compress(each, 1, mtime=0))
+            for each in layers
         ]
         images = [
-            manifest("manifest", config=config, layers=parts)
+            self.push_manifest(name.partition(":")[0], config=config, layers=parts)
             | {"platform": {"os": os, "architecture": architecture}}
             for parts, os, architecture in (([config], "unknown", "unknown"), (blobs, "linux", "arm64"))
         ]
-        manifest("index", f"{self.address}/{name}", manifests=images)
+        self.push_manifest(name, manifests=images)
 
-    def _oras(self, *args: str, cwd: str | None = None) -> None:
+    def push_layout(self, name: str, layout: Path) -> None:
+        """Pushes the image with the tag `latest` from a folder in the OCI image layout."""
+        self._oras("cp", "--from-oci-layout", f"{layout}:latest", f"{self.address}/{name}", flags="--to-")
+
+    def push_blob(self, name: str, media_type: str, content: bytes) -> dict[str, object]:
+        return self._push("blob", name.partition(":")[0], media_type, content)
+
+    def push_manifest(self, name: str, **fields: object) -> dict[str, object]:
+        """Pushes a manifest, or with `manifests` an index. It gets a tag only if `name` has one."""
+        media_type = f"{_IMAGE}.{'index' if 'manifests' in fields else 'manifest'}.v1+json"
+        document = {"schemaVersion": 2, "mediaType": media_type} | fields
+        return self._push("manifest", name, media_type, json.dumps(document).encode())
+
+    def _push(self, verb: str, name: str, media_type: str, content: bytes) -> dict[str, object]:
+        descriptor = describe(media_type, content)
+        (self._folder / "upload").write_bytes(content)
+        reference = name if ":" in name else f"{name}@{descriptor['digest']}"
+        self._oras(verb, "push", f"--media-type={media_type}", f"{self.address}/{reference}", "upload")
+        return descriptor
+
+    def _oras(self, *args: str, cwd: str | None = None, flags: str = "--") -> None:
         login = (
-            f"--username={USER}",
-            f"--password={self.password}",
-            f"--registry-config={self._folder / 'none'}",
+            f"{flags}username={USER}",
+            f"{flags}password={self.password}",
+            f"{flags}registry-config={self._folder / 'none'}",
         )
         run_quietly(
             [
@@ -124,7 +140,7 @@ class Registry(Fake):
                 f"--chdir={cwd or self._folder}",
                 str(tools.binary("oras")),
                 *args,
-                "--plain-http",
+                f"{flags}plain-http",
                 *login,
             ]
         )

@@ -42,7 +42,8 @@ def _left_traces(resource: TritonModel, store: ModelStore, control_plane: Contro
             return False
         raise
     return not ownership.rival(resource, record, control_plane) and bool(
-        record or any(folder.exists() for folder in (store.staging, store.tests, store.conversion))
+        record
+        or any(folder.exists() for folder in (store.staging, store.tests, store.conversion, store.listings))
     )
 
 

@@ -17,6 +17,7 @@ from triton_operator.repository.store import ModelStore
 from triton_operator.repository.volume import Volume
 from triton_operator.rollout.publisher import Publisher
 from triton_operator.sources.access import AccessPolicy
+from triton_operator.sources.saved_listings import SavedListings
 from triton_operator.steplog import StepLog
 
 
@@ -70,6 +71,9 @@ class Environment:
     """The replicas that serve this model."""
     publisher: Publisher
     log: StepLog
+
+    def saved_listings(self, resource: TritonModel) -> SavedListings:
+        return SavedListings(self.store.listings, resource.metadata.owner, resource.reconcile_requested)
 
     @classmethod
     def of(

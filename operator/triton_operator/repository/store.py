@@ -51,6 +51,7 @@ class ModelStore:
         # A conversion that is not published yet. It outlasts a refusal, which clears staging.
         self.conversion = self.state / "conversions" / name
         self.tests = self.state / "tests" / name
+        self.listings = self.state / "listings" / name
         self.attempts = self.state / "attempts" / f"{name}.json"
         self._record = self.state / "records" / f"{name}.json"
         # The last record of a model whose resource has let go of it, by which mirrors go on serving it.
@@ -121,6 +122,7 @@ class ModelStore:
         self.discard(self.originals)
         self.discard(self.tests)
         self.discard(self.conversion)
+        self.discard(self.listings)
         self.attempts.unlink(missing_ok=True)
         self.delete_record()
 

@@ -18,7 +18,7 @@ _REGISTRY = {
     "hf": "hub",
     "http": "web",
     "https": "web",
-    "oci": "oci",
+    "oci": "oci.store",
     "gs": "gcs",
     "az": "azure",
     "models": "mlflow.store",

@@ -7,7 +7,7 @@ and add its scheme to registry.py and to the pattern in api/uri.py.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Protocol
 
 from triton_operator.api.secret import Secret
@@ -29,6 +29,8 @@ class Layer:
     kind: Literal["file", "folder", "image"]
     """Layers of the kinds folder and image are tar files. Only /models is taken from an image."""
     title: str = ""
+    weights: bool = field(default=False, repr=False)
+    """Whether a ModelPack or a ModelKit files the layer under the model itself. Stored fingerprints have the repr."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,10 @@ class Store(ABC):
     @classmethod
     @abstractmethod
     def resolve_access(cls, source: Source, secret: Secret | None, policy: AccessPolicy) -> Access: ...
+
+    def current_revision(self) -> str | None:
+        """Returns the revision that the URI names now, if an immutable store can tell for less than a listing costs."""
+        return None
 
     @abstractmethod
     def resolve(self, limits: Limits, cancel: Cancellation) -> Resolved: ...

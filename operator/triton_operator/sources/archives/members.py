@@ -18,6 +18,7 @@ _MAX_LINK_HOPS = 40
 _MEMBERS_PER_FILE = 4
 # `zip -r m.zip ../m` keeps the dots, which tar drops when packing and unzip when unpacking.
 _PARENTS_OF_A_FOLDER = re.compile(r"\A(\.\./)+(?=[^/]+/)")
+_AT_THE_TOP = re.compile(r"(?P<folder>(?:[^/]+/)*?)(?P<name>config\.pbtxt|MLmodel|(?:[0-9]+/)?model\.[^/]+)")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -110,6 +111,19 @@ def wrapper_of(files: Iterable[str], folders: Iterable[str]) -> str:
             break
         wrapper = deeper
     return wrapper
+
+
+def model_folder(weights: Iterable[str], files: Iterable[str], source: Source) -> str:
+    """Returns the folder of a packed project that holds its model, ending in a slash, or "" for the whole project.
+
+    That is the folder of the weights, unless a folder above it has a file that marks the top of a model.
+    """
+    folder = wrapper_of(weights, ())
+    for path in files:
+        top = _AT_THE_TOP.fullmatch(path)
+        if top and folder.startswith(top["folder"]) and not paths.is_excluded(top["name"], source):
+            folder = top["folder"]
+    return folder
 
 
 def _resolve(path: str, entries: Mapping[str, Member], uri: str) -> Member:

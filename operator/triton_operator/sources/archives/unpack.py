@@ -14,6 +14,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, cast
 
+from backports import zstd
+
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import invalid_artifact, shortened
@@ -25,9 +27,10 @@ from triton_operator.sources import paths
 from triton_operator.sources.archives.members import Extraction, Kind, Member, plan
 from triton_operator.sources.workdir import make_folders, write_back
 
-_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
-_OTHER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".7z", ".rar")
+_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".zip")
+_OTHER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".7z", ".rar")
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
+_ZSTD = b"\x28\xb5\x2f\xfd"
 _TORCH_RECORDS = re.compile(r"[^/]+/(data\.pkl|\.data/version|archive_format)")
 _INDEX_BYTES_PER_FILE = 512
 _ENCRYPTED, _UTF8_NAME, _UNICODE_PATH_FIELD = 0x1, 0x800, 0x7075
@@ -38,6 +41,7 @@ DAMAGE = (
     zipfile.BadZipFile,
     gzip.BadGzipFile,
     zlib.error,
+    zstd.ZstdError,
     struct.error,
     EOFError,
     ValueError,
@@ -120,10 +124,11 @@ def open_tar(
 def _inflated(file: io.BufferedReader, stack: ExitStack, cancel: Cancellation) -> Any:
     file.seek(0)
     too_large = ValueError("a header is too large")
-    if file.peek(2).startswith(_GZIP):
-        packed: Any = _BoundedReader(file, 2 * MIB, too_large, cancel)
-        return _BoundedReader(stack.enter_context(gzip.GzipFile(fileobj=packed)), 2 * MIB, too_large, cancel)
-    return _BoundedReader(file, 2 * MIB, too_large, cancel)
+    packed: Any = _BoundedReader(file, 2 * MIB, too_large, cancel)
+    if not (magic := file.peek(4)).startswith((_GZIP, _ZSTD)):
+        return packed
+    inflated = zstd.ZstdFile(packed) if magic.startswith(_ZSTD) else gzip.GzipFile(fileobj=packed)
+    return _BoundedReader(stack.enter_context(inflated), 2 * MIB, too_large, cancel)
 
 
 def _largest_index(limits: Limits) -> int:

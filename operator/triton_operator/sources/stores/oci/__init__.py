@@ -1,0 +1,1 @@
+"""oci://: a registry's API, what its manifests hold, and pull Secrets."""
