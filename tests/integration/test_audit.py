@@ -38,18 +38,29 @@ TAMPERING = {
 }
 
 
-def audited(pipeline, tamper):
+def audited(pipeline, tamper, **spec):
     class Executor(LocalExecutor):
         def prepare(self, request, access, progress, waiting, cancel):
             prepared = super().prepare(request, access, progress, waiting, cancel)
             return audit(request, tamper(request.store.staged, prepared), cancel)
 
     pipeline.runtime = replace(pipeline.runtime, executor=Executor(pipeline.sandbox))
-    return pipeline.apply("m", pipeline.upload("m", python_scaler(1)))
+    return pipeline.apply("m", pipeline.upload("m", python_scaler(1)), **spec)
 
 
 def test_an_honest_result_is_published(pipeline):
     assert audited(pipeline, lambda staged, prepared: prepared).holds("Ready")
+
+
+def test_a_result_without_the_pinned_digest_is_not_published(pipeline):
+    def without_digest(staged, prepared):
+        origins = {key: replace(each, source_digest=None) for key, each in prepared.revision.origins.items()}
+        return described(origins=origins)(staged, prepared)
+
+    pin = {"digest": audited(pipeline, lambda staged, prepared: prepared).source_digest}
+    assert audited(pipeline, lambda staged, prepared: prepared, source=pin).holds("Ready")
+    status = audited(pipeline, without_digest, source=pin, retainVersions=3)
+    assert (reason(status), "source.digest" in message(status)) == ("JobFailed", True)
 
 
 @pytest.mark.parametrize("complaint", TAMPERING)

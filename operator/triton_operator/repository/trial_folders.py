@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
+from triton_operator.errors import StallingError
 from triton_operator.limits import MIB
 from triton_operator.repository import files
 from triton_operator.repository.digest import hash_value
@@ -47,6 +48,7 @@ def create(
     staged: Collection[str] = (),
     live: Collection[str] = (),
     copied: Collection[str] = (),
+    unlinked: Collection[str] = (),
     empty: Collection[str] = (),
     written: Mapping[str, bytes] = {},
     writable: bool = False,
@@ -56,7 +58,8 @@ def create(
 
     `staged`, `live`, `copied` and `empty` name top-level entries. Staged entries get hard links, because a symbolic
     link into staging would dangle in a server that mounts only the repository. Live entries get symbolic links,
-    because a hard link would make Triton reload the served model. The files in `written` get that content instead.
+    because a hard link would make Triton reload the served model. The files in `written` get that content instead,
+    and the files in `unlinked` are copied.
 
     A `writable` model may write beside its own files. It gets version folders of its own, with copies of the small
     files at their top. `label` is kept for `label_of`.
@@ -73,6 +76,8 @@ def create(
         _replicate(store.live / entry, draft / entry, files.copy_file, cancel)
     for entry in set(live) - _LEFT_OUT:
         _link_live(store, draft, Path(entry), cancel, writable=writable)
+    for path in unlinked:
+        _copy_over_link(store, draft, Path(path), cancel, is_staged=path.partition("/")[0] in staged)
     for entry in empty:
         (draft / entry).mkdir()
     for path, content in written.items():
@@ -125,8 +130,26 @@ def _symlink(store: ModelStore, draft: Path, path: Path) -> None:
     (draft / path).symlink_to(Path(*[".."] * len(path.parts), store.name, path))
 
 
+def _copy_over_link(
+    store: ModelStore, draft: Path, path: Path, cancel: Cancellation, *, is_staged: bool
+) -> None:
+    """Replaces a link with a copy. If there is no room, a hard link stays, since ONNX Runtime accepts those."""
+    source = (store.staged if is_staged else store.live) / path
+    try:
+        files.require_space(draft, source.stat().st_size)
+    except StallingError:
+        if is_staged:
+            return
+        raise
+    files.copy_file(source, _vacated(store, draft, path), cancel)
+
+
 def _write(store: ModelStore, draft: Path, path: Path, content: bytes) -> None:
-    """Puts a new file in the draft, without writing through a link into a served or a staged file."""
+    _vacated(store, draft, path).write_bytes(content)
+
+
+def _vacated(store: ModelStore, draft: Path, path: Path) -> Path:
+    """Makes room for a new file in the draft, so that no write goes through a link into a served or a staged file."""
     for folder in reversed(path.parents[:-1]):
         if (draft / folder).is_symlink():
             (draft / folder).unlink()
@@ -135,7 +158,7 @@ def _write(store: ModelStore, draft: Path, path: Path, content: bytes) -> None:
                 _symlink(store, draft, folder / child)
         (draft / folder).mkdir(exist_ok=True)
     (draft / path).unlink(missing_ok=True)
-    (draft / path).write_bytes(content)
+    return draft / path
 
 
 def _replicate(

@@ -14,6 +14,7 @@ from triton_operator.modelconfig.rendering import with_name_and_version
 from triton_operator.repository import network_folders, trial_folders
 from triton_operator.repository.record import CONFIG, Revision
 from triton_operator.repository.store import ModelStore
+from triton_operator.rollout.trial.external_data import external_data
 from triton_operator.rollout.trial.names import TrialNames, without_our_warmup
 from triton_operator.rollout.trial.own_paths import LOCATOR_CONFIG, LOCATOR_SOURCE, OwnPaths, find_own_paths
 from triton_operator.rollout.trial_plan import TrialPlan
@@ -44,11 +45,14 @@ class TrialLoader:
     def name_for(self, content: object) -> str:
         return trial_folders.name_for(self._store.name, content)
 
-    def create_folder(self, replica: Replica, name: str) -> None:
-        """Creates a trial's folder, in which paths to the model's own folder lead to the trial's instead."""
+    def create_folder(self, replica: Replica, name: str, version: int) -> None:
+        """Creates the folder for a version's trial, in which paths to the model's own folder lead to the trial's."""
         store, plan = self._store, self._plan
         network_folders.provide(store, self._revision, self._cancel)
         rewritten = self._own_paths(replica).files_for(name)
+        runs_own_code = self._revision.format in (Format.PYTHON, Format.PYFUNC, Format.PYTORCH)
+        # Any other model is given its version's folder whole, which a backend accepts as a link.
+        links_files = (runs_own_code or rewritten) and not (store.repository / name).is_dir()
         trial_folders.create(
             store,
             name,
@@ -56,8 +60,9 @@ class TrialLoader:
             staged=plan.staged,
             live={entry for entry in plan.live if (store.live / entry).exists()},
             copied=plan.copied,
+            unlinked=external_data(self._revision, version, self._locate) if links_files else (),
             written={path: content for path, content in rewritten.items() if path != CONFIG},
-            writable=self._revision.format in (Format.PYTHON, Format.PYFUNC, Format.PYTORCH),
+            writable=runs_own_code,
             label=self._names.content_of(name),
         )
         self._names.clear(replica, name)
@@ -97,13 +102,16 @@ class TrialLoader:
         load = Load(name, self._fleet.load_timeout, self._cancel, config, attempt)
         loading.command(replica, Expectation(name, (version,), self._names.content_of(name)), load)
 
-    def _own_paths(self, replica: Replica) -> OwnPaths:
-        def locate(path: str) -> Path:
-            is_new = path.partition("/")[0] in self._plan.staged
-            return (self._store.staged if is_new else self._store.live) / path
+    def _locate(self, path: str) -> Path:
+        is_new = path.partition("/")[0] in self._plan.staged
+        return (self._store.staged if is_new else self._store.live) / path
 
+    def _own_paths(self, replica: Replica) -> OwnPaths:
         self._found = self._found or find_own_paths(
-            self._store.name, self._revision, locate, lambda folders: self._find_repository(replica, folders)
+            self._store.name,
+            self._revision,
+            self._locate,
+            lambda folders: self._find_repository(replica, folders),
         )
         return self._found
 

@@ -37,7 +37,7 @@ def load_preview(
     for replica in sorted(fleet.replicas, key=lambda each: each.url != attempts.suspect):
         try:
             if not replica.ready_versions(name):
-                loader.create_folder(replica, name)
+                loader.create_folder(replica, name, target.number)
                 with attempts.watching(name, replica, outlasts_call=True) as attempt:
                     loader.load_version(replica, name, target.number, attempt, cold=False)
         except Unreachable as error:

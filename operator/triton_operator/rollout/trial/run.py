@@ -276,7 +276,7 @@ class Trial:
         if not compare(self._store.live, served, rehash=False, cancel=self._cancel)[1].damaged:
             copy = TrialModel(replica, loader.name_of(number), number)
             with suppress(StallingError):
-                loader.create_folder(replica, copy.name)
+                loader.create_folder(replica, copy.name, number)
                 # If the server dies now, the change's own attempt counts that.
                 loader.load_version(replica, copy.name, number, None, cold=False)
                 if model == self._store.name:
@@ -320,7 +320,7 @@ class Trial:
         """Loads a version for the block, and counts a crash of the server meanwhile. `cold` omits the warm-up."""
         loader = self._loader
         name = loader.name_of(version, cold=cold)
-        loader.create_folder(replica, name)
+        loader.create_folder(replica, name, version)
         try:
             with self._attempts.watching(name, replica, outlasts_call=True) as attempt:
                 loader.load_version(replica, name, version, attempt, cold=cold)
