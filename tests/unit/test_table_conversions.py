@@ -311,6 +311,14 @@ TYPED = {
     "FP32 powers": (NARROW, make_pipeline(pre.PowerTransformer(), xgb())),
     "FP32 range": (NARROW, make_pipeline(pre.MinMaxScaler(), xgb())),
     "FP32 array": (NARROW.to_numpy(), make_pipeline(SimpleImputer(), pre.StandardScaler(), xgb())),
+    "FP32 scaler": (NARROW, make_pipeline(pre.StandardScaler(), xgb())),
+    "FP32 scaler of whole numbers": (NARROW[["age"]], make_pipeline(pre.StandardScaler(), xgb())),
+    "FP32 scaler with gaps": (TRAIN[NUMBERS].astype(np.float32), make_pipeline(pre.StandardScaler(), xgb())),
+    "FP32 scaler and histograms": (NARROW, make_pipeline(
+        pre.StandardScaler(), ensemble.HistGradientBoostingClassifier(max_iter=9, max_bins=32)
+    )),
+    "FP64 scaler": (NARROW.astype(float), make_pipeline(pre.StandardScaler(), xgb())),
+    "FP64 scaler of whole numbers": (TRAIN[["age"]], make_pipeline(pre.StandardScaler(), xgb())),
     "FP32 that overflows": (NARROW / 1e4, make_pipeline(SimpleImputer(), naive_bayes.GaussianNB())),
     "int8 categories": (TRAIN[["shop"]].astype(np.int8).astype("category"), xgb()),
     "int32 categories": (TRAIN[["shop"]].astype(np.int32).astype("category"), xgb()),
@@ -373,6 +381,21 @@ def test_a_signature_gives_the_types_and_the_precision_of_the_columns(source):
     assert served.types == {"amount": "FP64", "age": "FP64", "balance": "FP64", "is_new": "BOOL"}
     assert [each["name"] for each in served.inputs if each["optional"]] == ["note"]
     assert_answers_as(model, table, served.ask(table))
+
+
+def test_the_method_that_mlflow_would_call_is_served_or_refused(source):
+    table = VIEWS["small"](TRAIN)
+    model = LogisticRegression().fit(table, TARGETS["binary"])
+
+    def logged(method):
+        options = {"serialization_format": "cloudpickle", "pip_requirements": []}
+        mlflow.sklearn.save_model(model, source / method, pyfunc_predict_fn=method, **options)
+        return source / method
+
+    expected = mlflow.pyfunc.load_model(str(logged("predict_proba"))).predict(table)
+    np.testing.assert_allclose(Converted(source / "predict_proba").ask(table)["scores"], expected, atol=1e-5)
+    with pytest.raises(StallingError, match="logged with pyfunc_predict_fn='decision_function'"):
+        Converted(logged("decision_function"))
 
 
 class OwnScaler(pre.StandardScaler):

@@ -36,6 +36,7 @@ _HARMLESS: dict[str, tuple[object, ...] | None] = {
     "padding": (True, False, "longest", "do_not_pad"),
     "truncation": (True, "longest_first"),
     "aggregation_strategy": ("simple",),
+    "pyfunc_predict_fn": ("predict", "predict_proba"),  # a classifier is served with the answers of both
 }
 
 
@@ -103,7 +104,8 @@ def _transformers(root: Path, names: Collection[str], spec: Spec, flavour: dict[
 def _with_options(inner: Recipe, root: Path, described: dict[str, Any]) -> Recipe:
     """Adds the arguments that MLflow passes at each call: the model's config, then the signature's defaults."""
     logged = read_settings(root / "components" / "inference_config.txt", dict)
-    logged = logged or dict(described["flavors"].get("python_function", {}).get("config") or {})
+    pyfunc = described["flavors"].get("python_function", {})
+    logged = (logged or dict(pyfunc.get("config") or {})) | {"pyfunc_predict_fn": pyfunc.get("predict_fn")}
     logged |= _defaults(described.get("signature") or {})
     if template := (described.get("metadata") or {}).get("prompt_template"):
         logged["prompt_template"] = template

@@ -74,6 +74,16 @@ Features = list[Feature]
 
 
 @dataclass(frozen=True)
+class Scaling:
+    """What a StandardScaler reads and gives, and its mean and scale for each feature: see precision.py."""
+
+    read: Features
+    scaled: Features
+    means: Any
+    scales: Any
+
+
+@dataclass(frozen=True)
 class Prediction:
     """What an estimator computes."""
 
@@ -97,6 +107,7 @@ class Program:
         self.notes: list[str] = []
         self.tree_inputs: dict[int, Features] = {}
         """The features that each ensemble of trees reads, by the index of its step."""
+        self.scalings: list[Scaling] = []
         self.is_outdated = False
         """A column turned out to be FP32, or to have None for a gap, after steps were added that may depend on it."""
         self._steps: list[dict[str, Any]] = []

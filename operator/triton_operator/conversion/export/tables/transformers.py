@@ -14,6 +14,7 @@ from triton_operator.conversion.export.tables.program import (
     Feature,
     Features,
     Program,
+    Scaling,
     all_fp32,
     is_gap,
     unsupported,
@@ -27,7 +28,7 @@ _READERS = Readers[Features]()
 _reads = _READERS.register
 _NEW_GAP = "is a gap, which the model was not trained on"
 _UNCHANGING = (None, np.asarray, np.array)
-# Fitted attributes that have the precision of the training data. StandardScaler has none.
+# Fitted attributes that have the precision of the training data. StandardScaler has none: see precision.py.
 _AS_FITTED = ("_fit_dtype", "data_min_", "max_abs_", "center_", "lambdas_", "components_")
 
 
@@ -152,7 +153,12 @@ def _scaled(program: Program, x: Features, centre: Any, scale: Any) -> Features:
 def _standard(program: Program, model: Any, x: Features) -> Features:
     kind = np.float32 if all_fp32(x) and not x[0].is_sparse else np.float64
     centre = model.mean_.astype(kind) if model.with_mean else None
-    return _scaled(program, x, centre, model.scale_.astype(kind) if model.with_std else None)
+    scaled = _scaled(program, x, centre, model.scale_.astype(kind) if model.with_std else None)
+    if model.with_std and not (all_fp32(x) or x[0].is_sparse):
+        program.scalings.append(
+            Scaling(x, scaled, np.zeros(len(x)) if centre is None else centre, model.scale_)
+        )
+    return scaled
 
 
 @_reads(preprocessing.RobustScaler)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from triton_operator.conversion.export.tables.precision import digits_show_fp32, note_scaled_in_fp32
 from triton_operator.conversion.export.tables.program import Features, Program
 from triton_operator.conversion.runtime.tables.trees import CODES
 
@@ -47,6 +48,7 @@ def add_trees(program: Program, x: Features, groups: Sequence[Sequence[Tree]], b
     values = joined("values").reshape(len(is_leaf), -1)
     values[~is_leaf] = 0
     shape = (len(groups), values.shape[1])
+    note_scaled_in_fp32(program, x, *splits_of(groups), digits_show_fp32)
     return program.add(
         "trees",
         x,
@@ -61,6 +63,14 @@ def add_trees(program: Program, x: Features, groups: Sequence[Sequence[Tree]], b
         values=values,
         base=np.broadcast_to(np.ravel(base), shape[0] * shape[1]).reshape(shape).astype(values.dtype),
     )
+
+
+def splits_of(groups: Sequence[Sequence[Tree]]) -> tuple[Any, Any]:
+    """Gives the feature and the threshold of every split."""
+    trees = [tree for group in groups for tree in group]
+    is_split = np.concatenate([tree.left for tree in trees]) >= 0
+    features = np.concatenate([tree.feature for tree in trees])[is_split].astype(np.int64)
+    return features, np.concatenate([tree.threshold for tree in trees])[is_split]
 
 
 def bits_of(words: Any) -> Any:

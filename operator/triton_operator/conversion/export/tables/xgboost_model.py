@@ -9,6 +9,7 @@ import numpy as np
 import scipy.special
 import xgboost
 
+from triton_operator.conversion.export.tables.precision import note_scaled_in_fp32, values_show_fp32
 from triton_operator.conversion.export.tables.program import (
     Feature,
     Features,
@@ -17,7 +18,7 @@ from triton_operator.conversion.export.tables.program import (
     minor,
     unsupported,
 )
-from triton_operator.conversion.export.tables.trees import Tree, add_trees
+from triton_operator.conversion.export.tables.trees import Tree, add_trees, splits_of
 from triton_operator.conversion.recipe import cannot_convert
 
 _LOGISTIC = ("binary:logistic", "reg:logistic")
@@ -35,7 +36,7 @@ def read(program: Program, model: Any, x: Features) -> Prediction:
     """Adds the steps of a Booster, or of one of XGBoost's scikit-learn estimators."""
     learner = json.loads(booster_of(model).save_raw("json"))["learner"]
     objective, booster = learner["objective"]["name"], learner["gradient_booster"]
-    x = _as_xgboost_sees(program, model, x, learner)
+    given, x = x, _as_xgboost_sees(program, model, x, learner)
     base = np.array(json.loads(learner["learner_model_param"]["base_score"]), np.float32)
     if objective in _LOGISTIC:
         base = -np.log(1 / base - 1, dtype=np.float64).astype(np.float32)
@@ -47,7 +48,12 @@ def read(program: Program, model: Any, x: Features) -> Prediction:
         bias = weights[-1] + base.flat[0]  # the linear booster gives every class the first base
         margins = program.linear(program.add("substitute", x, value=np.nan, by=0), weights[:-1].T, bias)
     else:
-        margins = add_trees(program, x, _groups(program, model, booster, base), base)
+        groups = _groups(program, model, booster, base)
+        margins = add_trees(program, x, groups, base)
+        feature, threshold = splits_of(groups)
+        # A Tree's threshold is the last value that goes left, and the training value is the first that goes right.
+        first_right = np.nextafter(threshold.astype(np.float32), np.float32(np.inf))
+        note_scaled_in_fp32(program, given, feature, first_right, values_show_fp32)
     values = _linked(program, margins, objective)
     if not _classifies(model, objective):
         return Prediction(values)
