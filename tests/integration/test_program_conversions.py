@@ -130,6 +130,21 @@ def test_values_that_torch_rejects_get_an_error(pipeline):
     assert ("the scale is too large" in failures[0], "must not be negative" in failures[3]) == (True, True)
 
 
+def test_nan_gets_torchs_answer_or_an_error(pipeline):
+    def forward(self, pooled, filled, passed):
+        return torch.max_pool1d(pooled[:, None], 2)[:, 0] + filled.nan_to_num(7.0) + passed.relu()
+
+    tensors = {"pooled": torch.ones(2, 8), "filled": torch.ones(2, 4), "passed": torch.ones(2, 4)}
+    archive = exported(module(forward), *tensors.values(), dynamic_shapes=[{0: Dim("rows", max=64)}] * 3)
+    published = Published(pipeline, {"net.pt2": archive})
+
+    tensors["filled"][0, 1] = tensors["passed"][1, 2] = torch.nan
+    np.testing.assert_array_equal(published.run(**tensors)[0], forward(None, **tensors))
+    tensors["pooled"][0, 5] = torch.nan
+    with pytest.raises(Exception, match="pooled must not hold NaN"):
+        published.run(**tensors)
+
+
 def test_control_flow_and_sizes_that_depend_on_values_are_served(pipeline):
     def forward(self, x):
         positive = x[x > 0].sum()

@@ -132,14 +132,22 @@ def add_checks(graph: ir.Graph, guards: Sequence[Guard], assertions: Sequence[st
     checks.gate_outputs()
 
 
+def reject_nan(graph: ir.Graph, indexes: Sequence[int]) -> None:
+    """Makes a graph, which may have checks already, fail if one of these inputs holds a NaN."""
+    checks = _Checks(graph, "nan_check")
+    for value in (graph.inputs[index] for index in indexes):
+        checks.require(checks.has_no_nan(value), f"{value.name} must not hold NaN")
+    checks.gate_outputs()
+
+
 class _Checks:
     """Adds nodes to a graph. Each check has a Reshape that fails unless its condition holds, and is named after it.
 
     ONNX Runtime gives the name of a node that failed, which so becomes the error's message.
     """
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: ir.Graph, prefix: str = "check") -> None:
+        self._graph, self._prefix = graph, prefix
         self._zeros: dict[str, ir.Value] = {}
         self._numbers = itertools.count()
 
@@ -150,6 +158,10 @@ class _Checks:
         while message in self._zeros:  # names must be unique
             message += "."
         self._graph[-1].name, self._zeros[message] = message, zero
+
+    def has_no_nan(self, value: ir.Value) -> ir.Value:
+        count = self._add("ReduceSum", self._add("Cast", self._add("IsNaN", value), to=_FLOAT), keepdims=0)
+        return self._add("Not", self._add("Cast", count, to=_BOOL))
 
     def gate_outputs(self) -> None:
         """Makes every output depend on every check, by adding their zeros to its shape."""
@@ -163,12 +175,12 @@ class _Checks:
                 "Reshape", value, self._add("Add", self._add("Shape", value), zero), allowzero=1
             )
             gated.type, gated.shape = value.type, value.shape
-            gated.name, value.name = value.name, f"{value.name}.unchecked"
+            gated.name, value.name = value.name, f"{value.name}.before_{self._prefix}"
             self._graph.outputs[place] = gated
 
     def _add(self, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         node = ir.node(operator, inputs, attributes)
-        node.name = node.outputs[0].name = f"check.{next(self._numbers)}"
+        node.name = node.outputs[0].name = f"{self._prefix}.{next(self._numbers)}"
         self._graph.append(node)
         return node.outputs[0]
 

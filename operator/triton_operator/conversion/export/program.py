@@ -23,8 +23,9 @@ from triton_operator.conversion.export.guards import (
     most_rows,
     user_inputs,
 )
+from triton_operator.conversion.export.nan_inputs import inputs_with_wrong_nan, reject_wrong_nan
 from triton_operator.conversion.export.onnx_file import warm_up
-from triton_operator.conversion.export.proof import load_converted
+from triton_operator.conversion.export.proof import load_converted, mismatch
 from triton_operator.conversion.export.tensor_proof import compare_on
 from triton_operator.conversion.export.varied_inputs import Probe, varied
 from triton_operator.conversion.recipe import Proven, Recipe, cannot_convert
@@ -110,9 +111,20 @@ class ProgramOriginal:
             checks_values=True,
             metadata=exported.as_metadata() if guards else {},
         )
-        return self.prove(out)
+        reject_wrong_nan(self._run_within_guards, out / onnx_file.MODEL, self._usual(), self._threads)
+        return self._compare(out)
 
     def prove(self, folder: Path) -> Proven:
+        if inputs_with_wrong_nan(
+            self._run_within_guards, folder / onnx_file.MODEL, self._usual(), self._threads
+        ):
+            raise mismatch("it answers a request with NaN otherwise than the original")
+        return self._compare(folder)
+
+    def _usual(self) -> list[Array]:
+        return self._distinct(self._shapes, np.random.default_rng(0))
+
+    def _compare(self, folder: Path) -> Proven:
         converted = load_converted(folder / onnx_file.MODEL, self._threads)
         difference, answered = compare_on(self._run_within_guards, converted, self._probes())
         if not answered:

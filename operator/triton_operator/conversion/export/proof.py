@@ -43,13 +43,18 @@ def recording_runs() -> Iterator[list[GraphRun]]:
         _recorded.reset(token)
 
 
-def load_converted(path: Path, threads: int) -> Run:
+def open_converted(path: Path, threads: int) -> Run:
+    """Opens a graph whose runs are not recorded."""
     try:
-        run = runtime.runner(runtime.load(path, threads))
+        return runtime.runner(runtime.load(path, threads))
     except StallingError as error:
         raise cannot_convert(
             f"The converted file is unusable. {error.message.partition(' If it is')[0]}"
         ) from None
+
+
+def load_converted(path: Path, threads: int) -> Run:
+    run = open_converted(path, threads)
     if (runs := _recorded.get()) is None:
         return run
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton_operator.conversion.export import onnx_file
 from triton_operator.conversion.export.guards import guards_of, user_inputs
 from triton_operator.conversion.export.libraries import Reference
+from triton_operator.conversion.export.nan_inputs import reject_wrong_nan
 from triton_operator.conversion.export.proof import answer_of, compare, load_converted
 from triton_operator.conversion.export.tensor_proof import compare_on
 from triton_operator.conversion.export.varied_inputs import Probe
@@ -55,6 +56,9 @@ class TensorOriginal:
         onnx_file.save(
             program, out / self.filename, names, outputs, guards, checks_values=takes_ids, amend=self.amend
         )
+        if self.filename == onnx_file.MODEL:  # an image model's own code keeps NaN from its network
+            example = [each.numpy() for each in self.example.values()]
+            reject_wrong_nan(self._run, out / self.filename, example, torch.get_num_threads())
         return self.prove(out)
 
     def prove(self, folder: Path) -> Proven:

@@ -18,6 +18,7 @@ _FLOATS: dict[str, Draw] = {
     "small positive values": lambda random, shape: random.uniform(0.01, 1, shape),
     "negative values": lambda random, shape: -random.uniform(0.01, 5, shape),
     "large values": lambda random, shape: random.standard_normal(shape) * 10 ** random.uniform(1, 3, shape),
+    "tiny values": lambda random, shape: random.standard_normal(shape) * 10 ** random.uniform(-6, -2),
     "zeros": lambda random, shape: np.zeros(shape),
     "round values": lambda random, shape: random.choice(_SPECIAL, shape),
 }
