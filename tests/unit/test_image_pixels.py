@@ -95,6 +95,14 @@ def test_a_bad_file_gets_an_error_that_names_the_cause(steps, make, problem):
         Preprocessor(steps).pixels_of(make(), "image 3")
 
 
+def test_a_progressive_jpeg_is_decoded_unless_it_has_too_many_scans(steps):
+    file = encoded(progressive=True)
+    assert Preprocessor(steps).pixels_of(file, "it").shape == (3, 224, 224)
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    with pytest.raises(ValueError, match="over 100 scans"):
+        Preprocessor(steps).pixels_of(file[:-2] + last_scan * 100 + file[-2:], "it")
+
+
 def test_files_at_and_past_the_limits_stay_under_a_cap_on_memory(steps, tmp_path):
     sizes = [(8192, 8192), (30000, 30000), (1, 60000), (1, 10**7)]
     for index, size in enumerate(sizes):
@@ -127,9 +135,10 @@ def test_a_bad_request_fails_alone_and_no_run_is_over_its_size():
     model = ImageModel(lambda data, name: np.float32([int(data)]), network, 20)
     ones = np.ones((1, 1), np.float32)
     requests = [numbers(1, 2), numbers(3, "x"), Request(None, ones), numbers(*range(MOST_HELD))]
-    requests += [Request(None, None), Request(numbers(1).image, ones)]
-    first, bad, third, fourth, neither, both = model.answer(requests)
+    requests += [Request(None, None), Request(numbers(1).image, ones), Request(None, ones * np.nan)]
+    first, bad, third, fourth, neither, both, nan = model.answer(requests)
     sound = [each["twice"].ravel().tolist() for each in (first, third, fourth)]
     assert sound == [[2, 4], [2], list(range(0, 2 * MOST_HELD, 2))]
     assert (sizes, type(bad)) == ([3, 20, MOST_HELD - 20], ValueError)
     assert all("either image or pixel_values" in str(each) for each in (neither, both))
+    assert str(nan) == "pixel_values must not hold NaN"

@@ -84,6 +84,8 @@ class ImageModel:
             raise ValueError("a request needs either image or pixel_values, with at least one row")
         if request.image is None:
             assert request.pixel_values is not None
+            if np.isnan(request.pixel_values[start:end]).any():  # which a pooling may hide behind a label
+                raise ValueError("pixel_values must not hold NaN")
             return request.pixel_values[start:end]
         rows = []
         for index, data in enumerate(request.image.ravel()[start:end], start):

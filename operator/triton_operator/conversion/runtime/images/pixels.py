@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import binascii
 import io
+import itertools
 import re
 from typing import Any
 
@@ -15,6 +16,9 @@ MAX_BYTES = 32 << 20
 MAX_PIXELS = 8192 * 8192
 # Resizing takes memory by the length of a side too. No JPEG has a longer one.
 _MAX_SIDE = 65535
+# Each scan of a progressive JPEG goes over all pixels, and may have only a few bytes. Encoders write about ten.
+_MAX_SCANS = 100
+_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e][\x01-\x04]")
 _SIGNATURES = {"JPEG": rb"\xff\xd8\xff", "PNG": rb"\x89PNG", "WebP": rb"(?s)RIFF.{4}WEBP"}
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,100},")
 
@@ -102,6 +106,10 @@ def _file_in(data: bytes, name: str) -> tuple[str, bytes]:
         raise ValueError(f"{name} is over {MAX_BYTES >> 20} MiB")
     if not (kind := _format_of(data)):
         raise ValueError(f"{name} is not a JPEG, PNG or WebP file, raw or in base64")
+    if kind == "JPEG" and any(itertools.islice(_SCAN.finditer(data), _MAX_SCANS, None)):
+        raise ValueError(
+            f"{name} is a JPEG file of over {_MAX_SCANS} scans, which would take too long to decode"
+        )
     return kind, data
 
 
