@@ -136,6 +136,29 @@ def test_a_branch_that_tracing_would_drop_is_kept(info):
     assert [load(info)(torch.full((1, 1), value)).item() for value in (1.0, -1.0)] == [2, -3]
 
 
+class RareBranch(torch.nn.Module):
+    def forward(self, x):
+        if (x == 12345).any():
+            return x * 0
+        return x * 2
+
+
+def test_a_branch_that_no_sample_takes_is_kept(info):
+    TorchScriptStorageManager(info).save_model(RareBranch(), X)
+    assert [load(info)(torch.full((1, 4), value)).sum() for value in (1.0, 12345.0)] == [8, 0]
+
+
+def test_a_module_that_reads_only_sizes_and_weights_in_python_need_not_be_scriptable(info):
+    class Checked(torch.nn.Linear):
+        def forward(self, x):
+            assert x.shape[1] == 4
+            return super().forward(x) * (lambda: self.bias.sum().item())()
+
+    module = Checked(4, 2)
+    TorchScriptStorageManager(info).save_model(module, X)
+    assert torch.allclose(load(info)(X["x"] + 1), module(X["x"] + 1))
+
+
 @pytest.mark.parametrize(
     ("manager_class", "module", "inputs", "cause"),
     [

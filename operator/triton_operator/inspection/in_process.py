@@ -1,6 +1,7 @@
 """Inspects and exports a module for the Python library, in the caller's own process and with no sandbox."""
 
 import io
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,13 @@ from triton_operator.inspection.subject import Subject, attempt
 from triton_operator.inspection.tensors import Caller, example_of, to_array
 
 _TRAINING_ONLY = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+_ADVICE = "Make its forward scriptable. If you know a trace to be right, pass the result of torch.jit.trace."
+# The methods that take a tensor's values out of torch, where a trace cannot follow them.
+_LEAVING_TORCH = {
+    "__bool__": "a condition on a tensor", "__int__": "int()", "__float__": "float()",
+    "item": "item()", "tolist": "tolist()", "numpy": "numpy()",
+}  # fmt: skip
+_READS_NO_VALUES = re.compile(r"aten::(size|numel|\w+_like|new_\w+)")
 
 
 @dataclass(frozen=True)
@@ -60,12 +68,14 @@ def export(
             if not findings.deterministic or _agrees(model, inputs, loaded, findings):
                 return loaded, findings
             problems.append(f"{doing} it changes its answers to other inputs than the examples.")
+        except _FixedValue as error:
+            problems.append(f"Tracing it changes its answers, since {error} would keep the examples' result.")
         except StallingError:
             if not problems:
                 raise
         except Exception as error:
             problems.append(f"{doing} it fails: {cause(error)}.")
-    raise failed(f"The model cannot be exported. {' '.join(problems)} Make its forward scriptable.")
+    raise failed(f"The model cannot be exported. {' '.join(problems)} {_ADVICE}")
 
 
 def _bind(model: torch.nn.Module, example_inputs: Mapping[str, Any], named: bool) -> _Inputs:
@@ -87,9 +97,38 @@ def _bind(model: torch.nn.Module, example_inputs: Mapping[str, Any], named: bool
 def _trace(model: torch.nn.Module, inputs: _Inputs) -> Any:
     given = {"example_kwarg_inputs": inputs.values} if inputs.by_name else {}
     positional = None if given else tuple(inputs.values.values())
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # _agrees tests what the tracer only suspects
+    with torch.no_grad(), warnings.catch_warnings(), _RefuseFixedValues():
+        warnings.simplefilter(
+            "ignore"
+        )  # the tracer warns of every condition on a size too, which _agrees tests
         return torch.jit.trace(model, positional, strict=False, check_trace=False, **given)  # type: ignore[no-untyped-call]
+
+
+class _FixedValue(Exception):
+    """A trace would fix something that depends on the values of a request. The message names the operation."""
+
+
+class _RefuseFixedValues(torch.overrides.TorchFunctionMode):
+    """Stops a trace when Python reads a value that comes from the inputs. No sample need take the other branch."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        reading = _LEAVING_TORCH.get(getattr(function, "__name__", ""))
+        if reading and torch._C._get_tracing_state() and _comes_from_inputs(arguments[0]):
+            raise _FixedValue(reading)
+        return function(*arguments, **options or {})
+
+
+def _comes_from_inputs(tensor: torch.Tensor) -> bool:
+    """Says whether the running trace has computed a tensor from the values of an input, and not only from sizes."""
+    waiting, seen = [torch._C._get_value_trace(tensor.detach())], set()  # type: ignore[attr-defined]
+    while waiting:
+        node = (value := waiting.pop()).node()
+        if node.kind() == "prim::Param" and value.type().kind() != "ClassType":  # which is the module itself
+            return True
+        if value.unique() not in seen and not _READS_NO_VALUES.fullmatch(node.kind()):
+            seen.add(value.unique())
+            waiting += node.inputs()
+    return False
 
 
 def _script(model: torch.nn.Module, inputs: _Inputs) -> Any:
