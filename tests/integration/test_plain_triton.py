@@ -138,7 +138,9 @@ def test_what_cannot_be_run_here_is_left_to_the_trial(site, triton):
     assert "Not run before publishing: the model does not run on x FP32" in notes(site.publish("m", uri))
     assert triton.infer("m", {"x": np.ones((1, 5), np.float32)})["y"].tolist() == [[1] * 5]
 
-    status = site.apply("n", site.upload("n", {"model.onnx": graphs.CUSTOM_OPERATOR}))
+    uri = site.upload("n", {"model.onnx": graphs.CUSTOM_OPERATOR})
+    assert "Triton would batch the requests of different clients" in message(site.apply("n", uri))
+    status = site.apply("n", uri, skipChecks=["Batching"])
     assert reason(status) == "LoadFailed"
     assert "Twist" in message(status)
 

@@ -195,6 +195,8 @@ class _Examination:
         if findings and (Check.BATCHING not in self._spec.skip_checks or findings.fixed_axis):
             advice = " To trust the config instead, add Batching to spec.skipChecks."
             fit.check_batching(effective, findings, advice)
+        if not findings and self._version.format == "onnx":
+            _require_choice_of_batching(config, self._spec)
         if self._checks_config:
             modelconfig.validate(config, text=self._version.bundled_config)
         if findings:
@@ -245,6 +247,19 @@ class _Examination:
 def _as_run(config: ModelConfig, findings: Findings) -> ModelConfig:
     """Returns the config as the backend will complete it, without the optional inputs, which no probe sends."""
     return fit.without_optional(fit.completed(config, findings), findings)
+
+
+def _require_choice_of_batching(config: ModelConfig, spec: Spec) -> None:
+    """Refuses an ONNX model that was not run, if Triton would batch it although nobody has asked for that."""
+    is_stated = (
+        (config.input and config.output) or config.max_batch_size or config.WhichOneof("scheduling_choice")
+    )
+    if not is_stated and {Check.BATCHING, Check.RUN}.isdisjoint(spec.skip_checks):
+        raise invalid(
+            "The model cannot be run here, so nothing shows that its rows do not affect each other, and Triton would "
+            "batch the requests of different clients. List its inputs and outputs in spec.config, or, if batching is "
+            "safe, add Batching to spec.skipChecks."
+        )
 
 
 def _batching_note(config: ModelConfig, findings: Findings) -> str:
