@@ -67,6 +67,9 @@ tenants:
   # Globs. An empty list allows everything.
   allowedEndpoints: []
   allowedBuckets: []
+  # A Secret in the release's namespace whose entries that end in .pub are public keys. If it is set, every source must
+  # be signed by one of them.
+  trustedKeysSecretName: ""
 
 # Whether a model's code is confined while the operator runs it. With required, a node that lacks Landlock runs no model.
 # With auto, such a node runs models with access to the operator's files, and with "off", every node does.

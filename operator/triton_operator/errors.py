@@ -12,6 +12,7 @@ class Reason(StrEnum):
     SECRET_NOT_FOUND = "SecretNotFound"
     CHECKSUM_MISMATCH = "ChecksumMismatch"
     DIGEST_MISMATCH = "DigestMismatch"
+    SIGNATURE_INVALID = "SignatureInvalid"
     INVALID_ARTIFACT = "InvalidArtifact"
     INVALID_CONFIG = "InvalidConfig"
     INVALID_REQUIREMENTS = "InvalidRequirements"

@@ -13,6 +13,7 @@ from dev.running import COMMAND
 from dev.samples import ask, model_manifest, python_scaler
 from tests.support.models import UNTRIED, message, reason
 from tests.support.pinned import DIGEST, PINNED
+from tests.support.signing import RELEASE, VERIFY, trust, without
 from tests.support.sources import noise, refused
 from tests.support.stores import *  # noqa: F403
 from tests.support.stores import KINDS
@@ -59,6 +60,31 @@ def test_a_folder_has_one_digest_in_every_store_and_a_pin_admits_no_other_bytes(
     altered = pipeline.again("m")
     assert (reason(altered), altered.version, altered.source_digest) == ("DigestMismatch", 1, DIGEST)
     assert (pipeline.repository / "m/1/data.txt").read_bytes() == PINNED["data.txt"]
+
+
+def test_a_signed_model_is_served_and_a_tampered_one_refused(pipeline, shelf, start_triton):
+    triton = start_triton(pipeline.repository)
+    pipeline.serve_with(triton)
+    trust(pipeline, release=RELEASE)
+    files = RELEASE.sign(python_scaler(2) | SMALL)
+
+    def after(files):
+        shelf.put(files)
+        return apply(pipeline, shelf, **VERIFY)
+
+    def assert_refused(files, cause):
+        status = after(files)
+        assert (reason(status), cause in message(status)) == ("SignatureInvalid", True), message(status)
+
+    # In this order, a store whose uploads delete nothing holds exactly each set of files.
+    assert_refused(without(files, "model.sig", "weights.bin"), "has no model.sig")
+    assert_refused(without(files, "weights.bin"), "Removed: weights.bin.")
+    assert not (pipeline.repository / "m").exists()
+    signed = after(files)
+    assert (reason(signed), signed.signed_by.key, ask(triton, "m")) == ("Succeeded", "release.pub", 2)
+    assert_refused(files | python_scaler(3), "Altered: model.py.")
+    assert_refused(files | {"numpy.py": b"pass"}, "Added: numpy.py.")
+    assert ask(triton, "m") == 2
 
 
 def test_a_pull_resumes_after_a_kill(pipeline, shelf, tmp_path):

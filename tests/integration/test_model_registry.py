@@ -15,6 +15,7 @@ from dev.samples import ask, expecting, model_manifest, offset, python_scaler, u
 from dev.stores.mlflow import READER, Mlflow
 from dev.stores.web import WebServer
 from tests.support.models import UNTRIED, contents, message, reason, versions_on_disk, waits_for
+from tests.support.signing import OTHER, RELEASE, VERIFY, trust
 from tests.support.sources import noise, refused
 from tests.support.stores import Shelf
 from triton_operator.errors import Reason
@@ -95,6 +96,22 @@ def test_moving_the_alias_rolls_out_and_moving_it_back_rolls_back(pipeline, mode
     assert (reason(back), back.source_revision, back.versions, ask(triton, "m")) == ("Succeeded", "1", [1], 2)
     assert history(back) == [("Published", "1"), ("Published", "2"), ("Restored", "1")]
     assert (pipeline.again("m"), downloaded_bytes()) == (back, before)
+
+
+@pytest.mark.slow
+def test_a_signed_version_is_published_and_no_alias_leads_to_an_untrusted_one(pipeline, model, put):
+    trust(pipeline, release=RELEASE, old=OTHER)
+    put(OTHER.sign(python_scaler(1)))
+    pipeline.publish("m", model.uri, source=VERIFY)
+    put(files := RELEASE.sign(python_scaler(2)))
+    assert pipeline.again("m").signed_by.key == "release.pub"
+    put(files | python_scaler(3))
+    assert "Altered: model.py." in message(pipeline.again("m"))
+
+    trust(pipeline, release=RELEASE)
+    model.point_at(1)
+    back = pipeline.again("m")
+    assert (reason(back), back.version) == ("SignatureInvalid", 2)
 
 
 @pytest.mark.slow

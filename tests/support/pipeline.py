@@ -13,7 +13,7 @@ from triton_operator.api.resource import TritonModel
 from triton_operator.api.secret import Secret
 from triton_operator.api.status import Status
 from triton_operator.cancellation import Cancellation
-from triton_operator.errors import Reason, TransientError
+from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.limits import Limits
 from triton_operator.mirror.feed.replica_set import replica_set
 from triton_operator.prepare.executor import LocalExecutor
@@ -37,6 +37,8 @@ class Pipeline:
         self.root, self.bucket, self.credentials, self.sandbox = root, bucket, credentials, sandbox
         self.repository = root / "repository"
         self.resources = {}
+        self.secrets = {}
+        """The Secrets other than that of the credentials."""
         self.defaults = {}
         """Fields that every spec gets."""
         self.events, self.reports = [], []
@@ -134,7 +136,9 @@ class Pipeline:
     def secret(self, name):
         if self._down:
             raise TransientError(Reason.SOURCE_UNREACHABLE, "The Secret cannot be read.")
-        return Secret(name, self.credentials, {})
+        if name == "keys" and name not in self.secrets:
+            raise StallingError(Reason.SECRET_NOT_FOUND, f"There is no Secret {name!r}.")
+        return Secret(name, self.secrets.get(name, self.credentials), {})
 
     def claimants(self, model):
         return [each.metadata.owner for each in self.resources.values() if each.model_name == model]

@@ -22,6 +22,14 @@ def flags(values):
     return operator_pod(render(values))["containers"][0]["args"]
 
 
+def test_the_trusted_keys_are_mounted_where_the_flag_says():
+    pod = operator_pod(render({"tenants": {"trustedKeysSecretName": "model-keys"}}))
+    (volume,) = (each for each in pod["volumes"] if each.get("secret", {}).get("secretName") == "model-keys")
+    (mount,) = (each for each in pod["containers"][0]["volumeMounts"] if each["name"] == volume["name"])
+    assert f"--trusted-keys={mount['mountPath']}" in pod["containers"][0]["args"]
+    assert not any("trusted-keys" in flag for flag in flags({}))
+
+
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [

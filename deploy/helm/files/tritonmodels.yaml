@@ -82,8 +82,8 @@ spec:
                         type: string
                       key:
                         type: string
-                        description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret, or one of
-                          several Google service accounts.
+                        description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret, one of several
+                          Google service accounts, or one public key.
                     required:
                     - name
                     type: object
@@ -114,6 +114,29 @@ spec:
                     type: string
                     description: The digest that the pulled files must have, in whatever store they lie. Copy it
                       from status.sourceDigest.
+                  verify:
+                    properties:
+                      secretRef:
+                        properties:
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            minLength: 1
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            type: string
+                          key:
+                            type: string
+                            description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret, one
+                              of several Google service accounts, or one public key.
+                        required:
+                        - name
+                        type: object
+                        description: A Secret in this namespace whose entries that end in .pub are the trusted public
+                          keys. With key, only that entry is.
+                    required:
+                    - secretRef
+                    type: object
+                    description: Requires that the source has a valid OpenSSF model.sig at its top.
                   include:
                     description: Globs over paths below a prefix. If given, only matching files are pulled.
                     items:
@@ -1339,8 +1362,8 @@ spec:
                         type: string
                       key:
                         type: string
-                        description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret, or one of
-                          several Google service accounts.
+                        description: Picks a JSON entry of a KServe or ModelMesh storage-config Secret, one of several
+                          Google service accounts, or one public key.
                     required:
                     - name
                     type: object
@@ -1545,6 +1568,20 @@ spec:
                 type: string
                 description: Identifies the source's files that the published version was made from. As source.digest,
                   it pins them.
+              signedBy:
+                properties:
+                  key:
+                    description: The name that the public key had in its Secret or folder.
+                    type: string
+                  fingerprint:
+                    description: The SHA-256 of the public key, in PEM as openssl writes it.
+                    type: string
+                required:
+                - key
+                - fingerprint
+                type: object
+                description: The key that signed the published version's source. The condition Verified says whether
+                  it is still trusted.
               sizeBytes:
                 type: integer
                 description: The size of the published version and the files beside it.
@@ -1868,7 +1905,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: AwaitingApproval, Deployed, Loaded, Ready, Reconciling, Stalled or SourceAvailable.
+                      description: AwaitingApproval, Deployed, Loaded, Ready, Reconciling, Stalled, SourceAvailable
+                        or Verified.
                       type: string
                     status:
                       description: Whether the condition holds.

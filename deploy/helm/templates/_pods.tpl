@@ -120,6 +120,7 @@ securityContext: {{- include "operator.podSecurityContext" $ | nindent 2 }}
   "triton-numpy" (.Values.packages).tritonNumpy
   "allowed-endpoint" .Values.tenants.allowedEndpoints
   "allowed-bucket" .Values.tenants.allowedBuckets
+  "trusted-keys" (and .Values.tenants.trustedKeysSecretName "/etc/triton-operator/trusted-keys")
   "own-secret" (include "operator.ownSecrets" . | splitList " ")
   "executor" .Values.executor
 -}}

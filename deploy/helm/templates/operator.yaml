@@ -83,6 +83,9 @@ spec:
             {{- if .Values.s3.secretName }}
             - {name: s3, mountPath: /etc/triton-operator/s3, readOnly: true}
             {{- end }}
+            {{- if .Values.tenants.trustedKeysSecretName }}
+            - {name: trusted-keys, mountPath: /etc/triton-operator/trusted-keys, readOnly: true}
+            {{- end }}
             {{- if and $token (not $token.generated) }}
             - {name: token, mountPath: /etc/triton-operator/feed, readOnly: true}
             {{- end }}
@@ -91,6 +94,13 @@ spec:
             {{- end }}
       volumes:
         {{- include "operator.volumesWithCa" . | nindent 8 }}
+        {{- with .Values.tenants.trustedKeysSecretName }}
+        - name: trusted-keys
+          secret:
+            secretName: {{ quote . }}
+            # If the Secret is deleted, the folder is emptied and no key is trusted.
+            optional: true
+        {{- end }}
         {{- with .Values.s3.secretName }}
         - name: s3
           secret:

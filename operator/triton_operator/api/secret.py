@@ -12,7 +12,7 @@ class SecretRef(ApiModel):
     name: str = Field(min_length=1, max_length=253, pattern=RESOURCE_NAME_PATTERN)
     """The Secret's name."""
     key: str | None = None
-    """Picks a JSON entry of a KServe or ModelMesh storage-config Secret, or one of several Google service accounts."""
+    """Picks a JSON entry of a KServe or ModelMesh storage-config Secret, one of several Google service accounts, or one public key."""  # noqa: E501
 
 
 @dataclass(frozen=True)

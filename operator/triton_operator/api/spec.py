@@ -88,6 +88,11 @@ class Check(StrEnum):
     TRIAL = "Trial"
 
 
+class Verify(ApiModel):
+    secret_ref: SecretRef
+    """A Secret in this namespace whose entries that end in .pub are the trusted public keys. With key, only that entry is."""  # noqa: E501
+
+
 class Source(ApiModel):
     # For a `pattern`, the API server's message would be the regular expression.
     uri: str = Field(
@@ -112,6 +117,8 @@ class Source(ApiModel):
     """The SHA-256 that a single object or archive must have."""
     digest: str | None = Field(default=None, pattern=r"^blake3:[0-9a-f]{64}$")
     """The digest that the pulled files must have, in whatever store they lie. Copy it from status.sourceDigest."""
+    verify: Verify | None = None
+    """Requires that the source has a valid OpenSSF model.sig at its top."""
     include: list[str] = []
     """Globs over paths below a prefix. If given, only matching files are pulled."""
     exclude: list[str] = []
@@ -244,6 +251,11 @@ class Spec(ApiModel):
     """Stops reconciling. Deletion still proceeds."""
     deletion_policy: Literal["Delete", "Retain"] = "Delete"
     """Whether deleting the resource removes the model, or leaves its files unowned."""
+
+    @property
+    def keys_secret(self) -> SecretRef | None:
+        """The Secret with the public keys of which one must have signed the source."""
+        return self.source.verify.secret_ref if self.source and self.source.verify else None
 
     @property
     def keeps_source_versions(self) -> bool:

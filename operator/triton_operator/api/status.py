@@ -18,7 +18,7 @@ class StatusModel(ApiModel):
 
 class Condition(StatusModel):
     type: str
-    """AwaitingApproval, Deployed, Loaded, Ready, Reconciling, Stalled or SourceAvailable."""
+    """AwaitingApproval, Deployed, Loaded, Ready, Reconciling, Stalled, SourceAvailable or Verified."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str = ""
@@ -132,6 +132,13 @@ class HistorySource(StatusModel):
     """What the source held: a commit, a manifest's digest, an object's version or ETag, or a digest of a prefix's listing."""  # noqa: E501
 
 
+class SignerStatus(StatusModel):
+    key: str
+    """The name that the public key had in its Secret or folder."""
+    fingerprint: str
+    """The SHA-256 of the public key, in PEM as openssl writes it."""
+
+
 class HistoryEntry(StatusModel):
     revision: int
     """The number of this change. spec.rollbackTo takes this number."""
@@ -184,6 +191,8 @@ class Status(StatusModel):
     """The commit, digest, version or ETag that the published version was pulled from. For models:/, the version in the registry."""  # noqa: E501
     source_digest: str | None = None
     """Identifies the source's files that the published version was made from. As source.digest, it pins them."""
+    signed_by: SignerStatus | None = None
+    """The key that signed the published version's source. The condition Verified says whether it is still trusted."""
     size_bytes: int | None = None
     """The size of the published version and the files beside it."""
     signature: SignatureStatus | None = None

@@ -45,6 +45,7 @@ from triton_operator.sandbox.confinement import landlock_available
 from triton_operator.sandbox.runner import Sandbox
 from triton_operator.sources.access import AccessPolicy
 from triton_operator.sources.fetch import downloaded_bytes
+from triton_operator.sources.signatures.keys import trust_in_folder
 from triton_operator.sources.stores.s3.access import check_policy
 from triton_operator.triton.fleet import Fleet
 
@@ -209,7 +210,11 @@ def _access_policy(s3: S3Flags, tenants: TenantFlags, namespace: str) -> AccessP
         tenants.lends_identity,
         own_namespace=namespace,
         own_secrets=tuple(tenants.own_secret or ()),
+        trusted_keys=tenants.trusted_keys,
     )
+    if tenants.trusted_keys:
+        trust = trust_in_folder(tenants.trusted_keys)
+        logger.log(logging.INFO if trust.keys else logging.WARNING, "%s", trust.description)
     try:
         check_policy(policy)
     except ModelError as error:

@@ -115,6 +115,16 @@ StallTime = Annotated[
 Sandboxing = Annotated[
     SandboxMode, typer.Option(help="Without Landlock, auto warns and required refuses to run a model.")
 ]
+TrustedKeys = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True,
+        file_okay=False,
+        metavar="DIR",
+        envvar="TRITON_OPERATOR_TRUSTED_KEYS",
+        help="A folder of public keys (*.pub). Every source must be signed by one of them.",
+    ),
+]
 
 S3Endpoint = Annotated[str | None, typer.Option(help="The default endpoint.", rich_help_panel="S3")]
 S3Region = Annotated[str | None, typer.Option(help="The default region.", rich_help_panel="S3")]

@@ -16,6 +16,7 @@ from triton_operator.sandbox.confinement import SandboxMode
 def render(
     files: options.ManifestFiles,
     sandbox: options.Sandboxing = SandboxMode.AUTO,
+    trusted_keys: options.TrustedKeys = None,
     s3_endpoint: options.S3Endpoint = None,
     s3_region: options.S3Region = None,
     s3_ca_file: options.S3CaFile = None,
@@ -31,12 +32,15 @@ def render(
     from triton_operator.prepare.run import PrepareRequest, prepare
     from triton_operator.reconcile.observe import read_source
     from triton_operator.reconcile.standalone import FileControlPlane
+    from triton_operator.reconcile.trust import read_trust
     from triton_operator.repository.volume import Volume
     from triton_operator.sandbox.runner import Sandbox
     from triton_operator.sources.access import AccessPolicy
 
     manifests = require_models(files)
-    policy = AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True, local_files=True)
+    policy = AccessPolicy(
+        s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True, local_files=True, trusted_keys=trusted_keys
+    )
     refused = False
     with closing(Sandbox(sandbox, limits)) as confinement:
         for resource in manifests.models:
@@ -45,8 +49,10 @@ def render(
                 try:
                     check_model_name(resource.model_name)
                     volume.open()
+                    secrets = FileControlPlane(resource, manifests)
+                    trust = read_trust(resource, policy, secrets)
                     source = read_source(
-                        resource, policy, limits, FileControlPlane(resource, manifests), Cancellation()
+                        resource, policy, limits, secrets, Cancellation(), signed=bool(trust)
                     )
                     request = PrepareRequest(
                         volume.root,
@@ -57,6 +63,7 @@ def render(
                         source.listing,
                         test_files=source.test_files,
                         python=packages.python,
+                        trust=trust,
                     )
                     revision = prepare(
                         request,

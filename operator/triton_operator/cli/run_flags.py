@@ -157,6 +157,7 @@ class TenantFlags:
         list[str] | None, _flag("Tenants", "A namespace to watch. Repeatable; none means all.")
     ] = None
     sandbox: options.Sandboxing = SandboxMode.REQUIRED
+    trusted_keys: options.TrustedKeys = None
     allowed_endpoint: Annotated[
         list[str] | None, _flag("Tenants", "A glob of endpoints that resources may use.")
     ] = None

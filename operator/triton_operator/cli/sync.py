@@ -37,6 +37,7 @@ def sync(
     load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
     settle_time: options.SyncSettleTime = "5s",  # type: ignore[assignment]
     sandbox: options.Sandboxing = SandboxMode.AUTO,
+    trusted_keys: options.TrustedKeys = None,
     s3_endpoint: options.S3Endpoint = None,
     s3_region: options.S3Region = None,
     s3_ca_file: options.S3CaFile = None,
@@ -68,7 +69,14 @@ def sync(
                 LocalExecutor(
                     stack.enter_context(closing(Sandbox(sandbox, limits))), package_index=packages.index
                 ),
-                AccessPolicy(s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True, local_files=True),
+                AccessPolicy(
+                    s3_endpoint,
+                    s3_region,
+                    s3_ca_file,
+                    trust_endpoints=True,
+                    local_files=True,
+                    trusted_keys=trusted_keys,
+                ),
                 limits,
                 DirectReplicas(shared, fleet) if fleet else NoReplicas(),
                 Debounce(settle_time, watches=False),

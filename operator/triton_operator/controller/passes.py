@@ -12,6 +12,7 @@ from triton_operator.api.spec import Spec
 from triton_operator.api.status import Status
 from triton_operator.cancellation import Cancellation, Cancelled
 from triton_operator.controller.claims import Claims
+from triton_operator.controller.key_watch import KeyWatch
 from triton_operator.controller.kube import ApiError, Json, Kube, models_path
 from triton_operator.controller.metrics import Metrics
 from triton_operator.controller.reporting import KubernetesControlPlane
@@ -65,6 +66,7 @@ class Passes:
 
     def __init__(self, kube: Kube, claims: Claims, runtime: Runtime, metrics: Metrics) -> None:
         self._kube, self._claims, self._runtime, self._metrics = kube, claims, runtime, metrics
+        self.key_watch = KeyWatch(kube, runtime.policy.trusted_keys)
 
     def run(self, attempt: RunningPass) -> PassResult:
         started = time.monotonic()
@@ -127,6 +129,7 @@ class Passes:
     def _reconcile(
         self, resource: TritonModel, env: Environment, control_plane: KubernetesControlPlane
     ) -> PassResult:
+        self.key_watch.follow(resource)
         outcome = run_pass(resource, env)
         status = control_plane.conclude(outcome)
         # A pod that failed to load the model waits outside the Service for another try.
@@ -173,6 +176,7 @@ class Passes:
         model = self._claims.model_of(key)
         self._claims.drop(key)
         self._metrics.forget(key)
+        self.key_watch.forget(key)
         return PassResult(gone=True, model=model)
 
     def _set_finalizers(self, metadata: Metadata, finalizers: list[str]) -> None:

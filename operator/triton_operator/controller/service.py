@@ -58,7 +58,8 @@ class Service:
         self._feed, self._keys, self._stall_seconds = feed, keys, stall_seconds
         self._claims = Claims(namespaces)
         self._resync, self._early_watch = Resync(kube, namespaces), EarlyWatch(kube, namespaces)
-        self._scheduler = Scheduler(Passes(kube, self._claims, runtime, metrics).run)
+        passes = Passes(kube, self._claims, runtime, metrics)
+        self._scheduler, self._key_watch = Scheduler(passes.run), passes.key_watch
         self.health = Health(stall_seconds)
         self.health.delays |= {"watch": self._resync.stuck_for, "scheduler": self._scheduler.stuck_for}
 
@@ -82,6 +83,7 @@ class Service:
                 )
             )
             loops.append(asyncio.create_task(self._every(_KEY_SECONDS, self._keep_keys)))
+            loops.append(asyncio.create_task(self._every(_KEY_SECONDS, self._follow_trusted_keys)))
             if self._monitor:
                 loops.append(asyncio.create_task(self._every(_TICK_SECONDS, self._follow_replicas, 0)))
                 loops.append(asyncio.create_task(self._every(processes.CHECK_SECONDS, self._watch_processes)))
@@ -215,6 +217,9 @@ class Service:
     async def _keep_keys(self) -> None:
         for key in self._keys:
             await asyncio.to_thread(key.ensure)
+
+    async def _follow_trusted_keys(self) -> None:
+        self._scheduler.wake(await asyncio.to_thread(self._key_watch.changed_resources))
 
     def _clear_leftovers(self) -> None:
         with suppress(OSError):  # Each pass tells its resource what is wrong with the volume.

@@ -5,7 +5,7 @@ was pulled before. A conversion that has not been published waits in a folder of
 """
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
@@ -85,8 +85,11 @@ class Converter:
             return tree.conversion.choices == self._choices() and not tree.conversion.needs_proof
         return not choice.recipes_for(tree, self.spec, self.limits)
 
-    def screen(self, listing: Listing, access: Access) -> None:
-        """Refuses a folder that cannot be converted, having pulled only its settings and its tokeniser."""
+    def screen(self, listing: Listing, access: Access, verify: Callable[[Path, list[str]], None]) -> None:
+        """Refuses a folder that cannot be converted, having pulled only its settings and its tokeniser.
+
+        `verify` is given the folder and the paths of those files, before any of them is opened.
+        """
         names = [file.path for file in listing.files]
         if listing.single_object or not choice.describes_itself(names, self.spec):
             return
@@ -101,6 +104,7 @@ class Converter:
         root = fetch_some(
             self.spec.source, access, listing, small, self.store.staging / "settings", self.cancel
         )
+        verify(root, [file.path for file in small])
         recipe = choice.folder_recipe(root, names, self.spec)
         if recipe and recipe.converter == "checkpoint":
             self._require_means(recipe)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from triton_operator.cancellation import Cancellation
 from triton_operator.repository.digest import has_digest
-from triton_operator.repository.record import Origin, Revision
+from triton_operator.repository.record import Origin, Revision, Signer
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import LocalFile, SourceTree
 
@@ -15,6 +15,7 @@ class LocalCopies:
     def __init__(self, store: ModelStore, published: Revision | None, damaged: frozenset[str]) -> None:
         self._store = store
         self._origins = published.origins if published else {}
+        self._versions = published.versions if published else {}
         self._live: dict[str, Path] = {}
         # A file in a damaged folder may still be intact. Using it is safe, because every copy is verified.
         self._in_damaged_folders: dict[str, Path] = {}
@@ -35,6 +36,10 @@ class LocalCopies:
             for name, entry in origin.files.items()
             if entry.etag
         ]
+
+    def signer(self, fingerprint: str) -> Signer | None:
+        """Returns who had signed a source that was pulled before, if it was verified."""
+        return next((each.signer for each in self._versions.values() if each.origin == fingerprint), None)
 
     def view(self, fingerprint: str, root: Path, cancel: Cancellation) -> SourceTree | None:
         """Rebuilds a source in `root` from links. Returns None unless it was pulled before and is all here.

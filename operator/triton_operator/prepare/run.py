@@ -1,4 +1,4 @@
-"""The prepare step: fetches a source, converts it, lays it out, inspects it, builds its config and tests it.
+"""The prepare step: fetches a source, verifies and converts it, lays it out, inspects, configures and tests it.
 
 All of that happens in staging. The step takes and returns plain values, so that it can run in the operator's process
 or in a Job.
@@ -29,15 +29,25 @@ from triton_operator.prepare.pin import require_pinned, source_digest
 from triton_operator.prepare.reuse import LocalCopies
 from triton_operator.prepare.staging import CopyDiffers, Stager, stamped
 from triton_operator.prepare.test_files import copy_test_files, pull_test_files
+from triton_operator.prepare.verify import Verifier
 from triton_operator.repository import files, stored_tests
 from triton_operator.repository.digest import FileEntry, hash_like
-from triton_operator.repository.record import BYTECODE_CACHE, Files, Origin, Revision, Version, content_digest
+from triton_operator.repository.record import (
+    BYTECODE_CACHE,
+    Files,
+    Origin,
+    Revision,
+    Signer,
+    Version,
+    content_digest,
+)
 from triton_operator.repository.store import ModelStore
 from triton_operator.repository.tree import SourceTree
 from triton_operator.sandbox.runner import Sandbox
 from triton_operator.sources.access import Access
 from triton_operator.sources.fetch import fetch
 from triton_operator.sources.listing import Listing
+from triton_operator.sources.signatures.keys import Trust
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ class PrepareRequest:
     for_trial: bool = False
     """A trial will follow, and needs the requests that the model was run on."""
     python: TritonPython = field(default_factory=TritonPython)
+    trust: Trust | None = None
+    """The keys of which one must have signed the source. None if no signature is required."""
 
     @property
     def store(self) -> ModelStore:
@@ -104,28 +116,35 @@ def prepare(
 
     local = LocalCopies(store, request.published, frozenset(request.damaged))
     converter = Converter(store, request.spec, request.limits, request.published, local, sandbox, cancel)
-    if (tree := local.view(listing.fingerprint, view, cancel)) and converter.suits(tree):
+    signer = local.signer(listing.fingerprint)
+    is_trusted = not request.trust or request.trust.accepts(signer)
+    if is_trusted and (tree := local.view(listing.fingerprint, view, cancel)) and converter.suits(tree):
         require_pinned(source, tree.source_digest)
         with suppress(CopyDiffers):
-            return _Preparation(request, tree, packages, sandbox, cancel, downloaded=False).run()
+            return _Preparation(
+                request, tree, packages, sandbox, cancel, downloaded=False, signer=signer
+            ).run()
+    verifier = Verifier(source, access, listing, request.trust, store.staging / "signature", cancel)
+    wanted = verifier.wanted()
     if (
         not source.digest
     ):  # nothing may open the files of a pinned source until all are known to be the right ones
-        converter.screen(listing, access)
+        converter.screen(wanted, access, verifier.verify_some)
     tree = fetch(
         source,
         access,
-        listing,
+        wanted,
         store.download,
         local=local.candidates(),
         limits=request.limits,
         progress=progress,
         cancel=cancel,
     )
+    tree, signer = verifier.verify(tree)
     digest = source_digest(tree.files)
     require_pinned(source, digest, tree.files)
     tree = replace(converter.convert(tree, listing.fingerprint), source_digest=digest)
-    return _Preparation(request, tree, packages, sandbox, cancel, downloaded=True).run()
+    return _Preparation(request, tree, packages, sandbox, cancel, downloaded=True, signer=signer).run()
 
 
 class _Preparation:
@@ -140,6 +159,7 @@ class _Preparation:
         cancel: Cancellation,
         *,
         downloaded: bool,
+        signer: Signer | None = None,
     ) -> None:
         if request.spec.precision == "FP16" and not (tree and tree.conversion and tree.conversion.in_fp16):
             raise invalid(
@@ -147,7 +167,7 @@ class _Preparation:
                 "converts. Remove spec.precision, and save this model in the precision that it is to have."
             )
         self._request, self._sandbox, self._cancel = request, sandbox, cancel
-        self._store = request.store
+        self._store, self._signer = request.store, signer
         self._layout: Layout = arrange(tree, request.name, request.spec, request.limits)
         if tree:
             last = request.last[1] if request.last else None
@@ -181,6 +201,7 @@ class _Preparation:
                     self._entries(folder) | self._additions[number].entries,
                     origin,
                     packages=self._additions[number].packages,
+                    signer=self._signer,
                 )
                 for number, folder in layout.versions.items()
             },

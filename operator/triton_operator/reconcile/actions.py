@@ -29,6 +29,7 @@ def outcome_of(resource: TritonModel, seen: Observation) -> Outcome:
     return Outcome(
         source_seen=bool(seen.listing or seen.source_error),
         source_error=seen.source_error,
+        trust=seen.trust,
         safe_to_load=not seen.drift,
         depends_on=frozenset(
             [resource.model_name, *members, *(seen.refusal.members if seen.refusal else ())]

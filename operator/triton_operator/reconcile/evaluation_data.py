@@ -11,6 +11,7 @@ from triton_operator.api.spec import Source
 from triton_operator.errors import ModelError, Reason, StallingError
 from triton_operator.limits import GIB
 from triton_operator.prepare.reuse import LocalCopies
+from triton_operator.prepare.verify import Verifier
 from triton_operator.reconcile.environment import Environment
 from triton_operator.repository import evaluation_files, files
 from triton_operator.repository.digest import FileEntry, hash_file, hash_value
@@ -21,6 +22,7 @@ from triton_operator.sources.access import Access
 from triton_operator.sources.fetch import fetch_some
 from triton_operator.sources.listing import Listing, list_source
 from triton_operator.sources.registry import resolve_access, resolve_beside_registry
+from triton_operator.sources.signatures.keys import Trust
 
 _MAX_BYTES = 8 * GIB
 
@@ -33,6 +35,8 @@ class DataView:
     access: Access | None = None
     listing: Listing | None = None
     error: ModelError | None = None
+    trust: Trust | None = None
+    """The keys of which one must have signed data that is part of the model's source."""
 
 
 def list_data(resource: TritonModel, env: Environment, settings: Evaluation) -> DataView:
@@ -102,7 +106,8 @@ def _download(env: Environment, settings: Evaluation, view: DataView, folder: Pa
     """Downloads the data. Returns None if it is no object of its own, as in an archive."""
     if not (view.source and view.access and view.listing):
         return None
-    found = [each for each in view.listing.files if each.path == posixpath.normpath(settings.data)]
+    verifier = Verifier(view.source, view.access, view.listing, view.trust, folder / "signature", env.cancel)
+    found = [each for each in verifier.wanted().files if each.path == posixpath.normpath(settings.data)]
     if settings.has_uri:
         found = list(view.listing.files)
         if not view.listing.single_object:  # Spark writes NAME.parquet as a folder of parts and markers
@@ -119,7 +124,9 @@ def _download(env: Environment, settings: Evaluation, view: DataView, folder: Pa
             Reason.LIMIT_EXCEEDED,
             f"The evaluation's data {settings.shown} has more than {_MAX_BYTES // GIB} GiB. Use a sample of it.",
         )
-    return fetch_some(view.source, view.access, view.listing, found, folder, env.cancel) / found[0].path
+    root = fetch_some(view.source, view.access, view.listing, found, folder, env.cancel)
+    verifier.verify_some(root, [found[0].path])
+    return root / found[0].path
 
 
 def _copy_from_model(env: Environment, settings: Evaluation, revision: Revision, folder: Path) -> Path:

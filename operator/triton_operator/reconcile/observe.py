@@ -13,6 +13,7 @@ from triton_operator.reconcile import evaluation_data, ownership, refusals
 from triton_operator.reconcile.alias_rollback import with_alias_rollback
 from triton_operator.reconcile.environment import ControlPlane, Environment
 from triton_operator.reconcile.evaluation_data import DataView
+from triton_operator.reconcile.trust import read_trust
 from triton_operator.repository import evaluation_files, history, spare_copy, stored_tests
 from triton_operator.repository.digest import hash_value
 from triton_operator.repository.record import Candidate, Failure, Revision
@@ -23,6 +24,7 @@ from triton_operator.rollout.volume_pass import DirectoryState, observe_director
 from triton_operator.sources.access import Access, AccessPolicy
 from triton_operator.sources.listing import Listing, list_source
 from triton_operator.sources.registry import resolve_access, resolve_beside_registry
+from triton_operator.sources.signatures.keys import Trust
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class SourceView:
     """The files of spec.tests that have a URI of their own."""
     data: DataView = field(default_factory=DataView)
     """The data of spec.evaluation."""
+    trust: Trust | None = None
+    """The keys of which one must have signed the source. None if none is required, or if `error` hides the keys."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Observation(DirectoryState):
     restorable: tuple[int, ...] = ()
     """The numbers in the history that spec.rollbackTo may name."""
     source: SourceView | None = None
-    """None until the source has been listed. During a rollback the source is not read, and this is empty."""
+    """None until the source has been listed. During a rollback only the keys are read."""
     refusal: Failure | None = None
     """The last refusal in the record."""
     refusal_applies: bool = False
@@ -89,10 +93,18 @@ class Observation(DirectoryState):
 
     @property
     def all_fingerprints(self) -> str | None:
-        """Identifies the source, the tests' files and the evaluation's data together."""
+        """Identifies the source, the tests' files, the evaluation's data and the trusted keys together."""
         data = self.data.listing and self.data.listing.fingerprint
-        others = list(filter(None, [self.tests_fingerprint, data]))
+        others = list(filter(None, [self.tests_fingerprint, data, self.trust and repr(self.trust)]))
         return hash_value([self.fingerprint, *others]) if others else self.fingerprint
+
+    @property
+    def trust(self) -> Trust | None:
+        return self.source.trust if self.source else None
+
+    def untrusted_versions(self, revision: Revision | None) -> list[int]:
+        """Lists a revision's versions that need a signature, and that no key which is trusted now has signed."""
+        return self.trust.untrusted_versions(revision) if self.trust and revision else []
 
     @property
     def data(self) -> DataView:
@@ -201,6 +213,8 @@ def read_source(
     limits: Limits,
     control_plane: ControlPlane,
     cancel: Cancellation,
+    *,
+    signed: bool,
 ) -> SourceView:
     """Resolves the credentials, and lists the source and the tests' files. Raises a ModelError if it cannot."""
     spec, source = resource.spec, resource.spec.source
@@ -210,7 +224,7 @@ def read_source(
     secret = control_plane.secret(reference.name) if reference else None
     access = resolve_access(source, secret, policy) if source else None
     listing = (
-        list_source(source, access, limits, cancel, drop_unused=spec.leaves_format_open)
+        list_source(source, access, limits, cancel, drop_unused=spec.leaves_format_open, signed=signed)
         if source and access
         else None
     )
@@ -247,17 +261,19 @@ def read_source(
 
 
 def _observe_source(resource: TritonModel, env: Environment) -> SourceView:
-    if resource.spec.rollback_to:
-        return SourceView()
+    policy, limits, view, trust = env.runtime.policy, env.runtime.limits, SourceView(), None
     try:
-        view = read_source(resource, env.runtime.policy, env.runtime.limits, env.control_plane, env.cancel)
+        trust = read_trust(resource, policy, env.control_plane)
+        if not resource.spec.rollback_to:
+            view = read_source(resource, policy, limits, env.control_plane, env.cancel, signed=bool(trust))
     except ModelError as error:
         view = SourceView(error=error)
-    if not (settings := resource.spec.evaluation):
+    view = replace(view, trust=trust)
+    if resource.spec.rollback_to or not (settings := resource.spec.evaluation):
         return view
     if settings.has_uri:
         return replace(view, data=evaluation_data.list_data(resource, env, settings))
-    return replace(view, data=DataView(resource.spec.source, view.access, view.listing, view.error))
+    return replace(view, data=DataView(resource.spec.source, view.access, view.listing, view.error, trust))
 
 
 def require_members(env: Environment, revision: Revision) -> None:

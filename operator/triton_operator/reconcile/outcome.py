@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from triton_operator.errors import ModelError
 from triton_operator.replicas.count import ReplicaCount
 from triton_operator.repository.record import Record, Revision
+from triton_operator.sources.signatures.keys import Trust
 
 ROLLED_BACK = "RolledBack"
 """The reason of the Event for a change that was withdrawn."""
@@ -48,6 +49,8 @@ class Outcome:
     replicas: ReplicaCount | None = None
     source_seen: bool = False
     source_error: ModelError | None = None
+    trust: Trust | None = None
+    """The keys of which one must have signed the source, if that is required and they could be read."""
     error: ModelError | None = None
     activity: Activity | None = None
     candidate_waits: bool = False

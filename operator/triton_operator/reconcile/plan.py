@@ -10,6 +10,7 @@ from triton_operator.errors import ModelError, Reason, StallingError
 from triton_operator.reconcile.observe import Observation
 from triton_operator.reconcile.ownership import name_conflict
 from triton_operator.reconcile.retries import POLICIES, SourceState
+from triton_operator.reconcile.trust import why_untrusted
 from triton_operator.repository import history
 from triton_operator.repository.record import Revision
 from triton_operator.repository.spec_match import was_made_for
@@ -113,7 +114,8 @@ def plan(resource: TritonModel, seen: Observation, now: float) -> Decision:
 
 def _for_held_candidate(resource: TritonModel, seen: Observation) -> Decision | None:
     """Decides while a change waits for approval. None of these decisions needs the source."""
-    if seen.candidate and seen.hold_stands and resource.spec.approves(seen.candidate.id):
+    keys_are_known = seen.trust or not resource.spec.keys_secret
+    if seen.candidate and seen.hold_stands and keys_are_known and resource.spec.approves(seen.candidate.id):
         return Release(f"the candidate {seen.candidate.id} is approved")
     if seen.drift.damaged and seen.has_spare_copy and not resource.spec.rollback_to:
         return RestorePublished(seen.drift.describe())
@@ -129,8 +131,8 @@ def _for_source(resource: TritonModel, seen: Observation, now: float) -> Decisio
         return _for_intact_model(resource, seen)
     if resource.spec.rollback_to not in (None, *seen.restorable):
         return _stop(_not_restorable(resource, seen))
-    if seen.source_error:
-        return _stop(seen.source_error)
+    if error := _untrusted_revision(resource, seen) or seen.source_error:
+        return _stop(error)
     unsettled = _age_wait(resource, seen, now)
     if seconds := max(_quiet_wait(resource, seen, now), 0 if _shows_wholeness(resource, seen) else unsettled):
         return Wait("an upload to the source may still be in progress", seconds=seconds)
@@ -178,10 +180,29 @@ def _not_restorable(resource: TritonModel, seen: Observation) -> StallingError:
     )
 
 
+def _untrusted_revision(resource: TritonModel, seen: Observation) -> StallingError | None:
+    """Returns the refusal if the resource asks for a revision on the volume that no trusted key has signed."""
+    if not seen.trust:
+        return None
+    current, record, number = seen.current, seen.record, resource.spec.rollback_to
+    if record and number:
+        entry = next(each for each in history.restorable_entries(record) if each.number == number)
+        why = why_untrusted(history.contents(record)[entry.content or ""], seen.trust, f"Revision {number}")
+        fix = "Choose another revision, or remove spec.rollbackTo."
+    elif current and was_made_for(current, resource.spec) and not _source_changed(seen, current):
+        why = why_untrusted(current, seen.trust, f"Version {current.number}")
+        fix = "The version stays published. Sign the source with a trusted key."
+    else:
+        return None
+    return StallingError(Reason.SIGNATURE_INVALID, f"{why} {fix}") if why else None
+
+
 def _why_unwanted(resource: TritonModel, seen: Observation, revision: Revision) -> str | None:
     """Returns why a revision is no longer what the resource asks for, or None if it still is."""
     if not was_made_for(revision, resource.spec):
         return "the spec changed"
+    if untrusted := seen.untrusted_versions(revision):
+        return f"no trusted key has signed version {untrusted[-1]}"
     return "the source changed" if _source_changed(seen, revision) else None
 
 
@@ -216,7 +237,8 @@ def _was_pulled_from(revision: Revision, listing: Listing) -> bool:
 
 def _shows_wholeness(resource: TritonModel, seen: Observation) -> bool:
     """Says whether the pull itself will find out if the source's upload is complete."""
-    return bool(resource.spec.source and resource.spec.source.digest and seen.listing)
+    source, listing = resource.spec.source, seen.listing
+    return bool(source and listing and (source.digest or listing.signed))
 
 
 def _age_wait(resource: TritonModel, seen: Observation, now: float) -> float:

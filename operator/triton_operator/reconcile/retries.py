@@ -51,6 +51,7 @@ POLICIES = {
     Reason.SOURCE_CHANGING: Policy(Retry.SOON, repeated_by_sync=True),
     Reason.CHECKSUM_MISMATCH: Policy(Retry.AT_INTERVAL),  # remembered only against spec.source.sha256
     Reason.DIGEST_MISMATCH: Policy(Retry.SOON, SourceState.REFUSED, remembered=True),
+    Reason.SIGNATURE_INVALID: Policy(Retry.SOON, SourceState.REFUSED, remembered=True),
     Reason.INVALID_ARTIFACT: Policy(Retry.SOON, SourceState.REFUSED, remembered=True),
     Reason.LIMIT_EXCEEDED: Policy(Retry.AT_INTERVAL, SourceState.REFUSED, remembered=True),
     Reason.INVALID_CONFIG: Policy(Retry.SOON, remembered=True),

@@ -81,7 +81,9 @@ class RollingOut:
         old = self.record.current
         if not old or old.identity != published.identity or seen.drift:
             env.control_plane.event("RolledOut", f"Version {published.number} is published.")
-        if removal := early_removal(old, published, resource.spec.versions_kept):
+        if removal := early_removal(
+            old, published, resource.spec.versions_kept, seen.untrusted_versions(old)
+        ):
             env.control_plane.event("VersionRemoved", removal, warning=True)
 
     def _second_try(self, target: Revision) -> Change | None:

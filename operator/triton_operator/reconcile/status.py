@@ -16,15 +16,17 @@ from triton_operator.api.status import (
     Progress,
     Servers,
     SignatureStatus,
+    SignerStatus,
     Status,
     TensorStatus,
 )
 from triton_operator.api.text_models import TOKEN_COUNT
-from triton_operator.errors import ModelError, StallingError, shortened
+from triton_operator.errors import ModelError, Reason, StallingError, shortened
 from triton_operator.modelconfig import TensorSignature, lenient_parse, signature_of
 from triton_operator.reconcile import deadline
 from triton_operator.reconcile.example_request import example_request
 from triton_operator.reconcile.outcome import Activity, AwaitingApproval, Outcome
+from triton_operator.reconcile.trust import why_untrusted
 from triton_operator.replicas.count import ReplicaCount
 from triton_operator.repository import candidates, history
 from triton_operator.repository.evaluation_report import EvaluationReport, Figure
@@ -33,6 +35,7 @@ from triton_operator.repository.record import Record, Revision
 DIGEST_PREFIX = "sha256:"
 MAX_MESSAGE = 4000
 _NOT_SERVED = "NotServed"
+_UNSIGNED = "The signature ignores these files, so they were left out"
 _UNPROVED = "An earlier release converted this version, which has not passed this release's proof."
 
 
@@ -258,7 +261,18 @@ def _states(outcome: Outcome, rollback_to: int | None) -> dict[str, _State]:
         states["SourceAvailable"] = _because(False, outcome.source_error)
     elif outcome.source_seen:
         states["SourceAvailable"] = _State(True, "Listed")
-    return states
+    return states | _verified(outcome)
+
+
+def _verified(outcome: Outcome) -> dict[str, _State]:
+    """Returns the condition Verified, which shows a withdrawn key even while Ready reports another problem."""
+    published = outcome.published
+    if not (published and outcome.trust):
+        return {}
+    if why := why_untrusted(published, outcome.trust, _subject(outcome)):
+        return {"Verified": _State(False, Reason.SIGNATURE_INVALID, why)}
+    signer = published.versions[published.number].signer
+    return {"Verified": _State(True, "Signed", f"{signer.key} signed the source.")} if signer else {}
 
 
 def _awaiting(candidate: AwaitingApproval) -> _State:
@@ -357,6 +371,8 @@ def _content(revision: Revision) -> dict[str, Any]:
     )
     conversion = revision.conversion
     unproved = conversion and conversion.needs_proof and _UNPROVED
+    signer = version.signer
+    unsigned = signer and signer.left_out and f"{_UNSIGNED}: {', '.join(signer.left_out)}."
     return {
         "conversion": conversion
         and ConversionStatus(
@@ -372,11 +388,12 @@ def _content(revision: Revision) -> dict[str, Any]:
         "digest": DIGEST_PREFIX + version.digest,
         "revision_digest": DIGEST_PREFIX + revision.identity,
         "source_digest": revision.source_digest,
+        "signed_by": signer and SignerStatus(key=signer.key, fingerprint=signer.fingerprint),
         "size_bytes": sum(entry.size for entry in (*version.files.values(), *revision.shared.values())),
         "signature": SignatureStatus(
             inputs=tensors(signature.inputs),
             outputs=tensors(outputs),
             max_batch_size=signature.max_batch_size,
         ),
-        "notes": [*revision.notes, *filter(None, [revision.trial, unproved])] or None,
+        "notes": [*revision.notes, *filter(None, [revision.trial, unproved, unsigned or None])] or None,
     }

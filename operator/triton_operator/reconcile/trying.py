@@ -48,9 +48,8 @@ def plan_rollout(
 ) -> Change:
     """Orders the steps of a change. Raises if it would unload an ensemble."""
     damaged, retain, mode = seen.drift.damaged, resource.spec.versions_kept, env.publisher.control_mode()
-    change = plan_change(
-        old, proven.revision, damaged, retain, mode, proven=proven.after_trial, unfit=proven.unfit
-    )
+    unfit = [*proven.unfit, *seen.untrusted_versions(old)]
+    change = plan_change(old, proven.revision, damaged, retain, mode, proven=proven.after_trial, unfit=unfit)
     protect_ensembles(env.runtime.volume, env.control_plane.still_claims, env.store.name, change.target)
     return change
 
@@ -194,7 +193,10 @@ class Trying:
 
     def _plan_trial(self, new: Revision) -> tuple[Revision, TrialPlan]:
         damaged, retain = self.seen.drift.damaged, self.resource.spec.versions_kept
-        target = plan_change(self.old, new, damaged, retain, ControlMode.EXPLICIT, proven=True).target
+        unfit = self.seen.untrusted_versions(self.old)
+        target = plan_change(
+            self.old, new, damaged, retain, ControlMode.EXPLICIT, proven=True, unfit=unfit
+        ).target
         return target, plan_trial(self.old, target, damaged)
 
     def _after(self, result: TrialResult, new: Revision, own_policy: bool) -> ProvenChange:

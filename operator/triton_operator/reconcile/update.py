@@ -28,7 +28,7 @@ from triton_operator.rollout.ensembles import members_below
 from triton_operator.triton.errors import pending
 from triton_operator.triton.releases import TooOld
 
-_INCOMPLETE = (Reason.DIGEST_MISMATCH,)
+_INCOMPLETE = (Reason.DIGEST_MISMATCH, Reason.SIGNATURE_INVALID)
 """The refusals that an upload which is still in progress explains."""
 
 
@@ -141,6 +141,7 @@ def prepare_request(resource: TritonModel, env: Environment, seen: Observation) 
         seen.source.test_files if seen.source else {},
         for_trial=not why_no_trials(resource.spec, env.replicas),
         python=runtime.python,
+        trust=seen.trust,
     )
 
 

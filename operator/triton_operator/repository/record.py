@@ -71,6 +71,17 @@ class Packages:
 
 
 @dataclass(frozen=True)
+class Signer:
+    """The trusted key that a source's signature was verified with."""
+
+    key: str
+    """The name of its file."""
+    fingerprint: str
+    left_out: tuple[str, ...] = ()
+    """Some of the source's files that were not used, because the signature ignores them."""
+
+
+@dataclass(frozen=True)
 class Version:
     """One numbered folder of a model."""
 
@@ -82,6 +93,8 @@ class Version:
     packages: Packages | None = None
     follows_device: bool = False
     """The version is a trace that was rewritten to follow its device, and has not failed a trial on a GPU."""
+    signer: Signer | None = None
+    """None if no signature was required when the version was pulled."""
 
     def is_for_other_python(self, python: str) -> bool:
         return self.packages is not None and self.packages.python != python

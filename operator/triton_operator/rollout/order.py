@@ -68,7 +68,7 @@ def plan_change(
 
     `new` has only the source's versions, and the change's target adds the older versions that are retained.
     `damaged` names the top-level entries to replace even if their content is unchanged. `proven` says that the
-    change passed a trial, and `unfit` lists the older versions that did not load in that trial.
+    change passed a trial, and `unfit` lists the older versions that did not load in that trial or are not trusted.
     """
     if old is None or not old.versions:
         return replace_whole(old, new, mode)
@@ -93,7 +93,9 @@ def plan_change(
     return steps.change()
 
 
-def early_removal(old: Revision | None, target: Revision, retain: int) -> str | None:
+def early_removal(
+    old: Revision | None, target: Revision, retain: int, untrusted: Collection[int] = ()
+) -> str | None:
     """Describes the versions that a change removes although spec.retainVersions has room for them, if any."""
     if old is None or len(target.own_versions.versions) != 1:  # a source with several versions chooses itself
         return None
@@ -102,7 +104,9 @@ def early_removal(old: Revision | None, target: Revision, retain: int) -> str | 
     if not removed:
         return None
     new_config = lenient_parse(target.config)
-    if not same_tensors(_loosened(old, new_config), new_config):
+    if removed[-1] in untrusted:
+        cause = "no trusted key has signed it"
+    elif not same_tensors(_loosened(old, new_config), new_config):
         cause = "the inputs or outputs have changed"
     elif _is_converted_anew(old, target, removed[-1]):
         cause = "the same source has been converted anew"

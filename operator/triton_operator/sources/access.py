@@ -23,6 +23,8 @@ class AccessPolicy:
     own_namespace: str | None = None
     own_secrets: tuple[str, ...] = ()
     """The Secrets that hold the operator's own credentials, each as NAMESPACE/NAME."""
+    trusted_keys: Path | None = None
+    """The folder of public keys of which one must have signed every source. It is read on each use."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from triton_operator.repository.files import flush_tree, require_space
 from triton_operator.repository.tree import LocalFile, SourceTree
 from triton_operator.sources import paths
 from triton_operator.sources.access import Access
-from triton_operator.sources.listing import Listing, list_with
+from triton_operator.sources.listing import Listing, list_with, with_signature
 from triton_operator.sources.registry import open_store
 from triton_operator.sources.store import RemoteFile, Store
 from triton_operator.sources.transfer import workers
@@ -47,6 +47,7 @@ def fetch(
 
     Anything else in `workdir` is deleted. The returned files may not be flushed to disk yet.
     """
+    source = with_signature(source) if listing.signed else source
     store = open_store(source, access, listing.revision, for_download=True)
     return fetch_from(store, listing, workdir, local, limits, progress, cancel)
 
@@ -171,7 +172,9 @@ def _confirm(store: Store, listing: Listing, limits: Limits, cancel: Cancellatio
     def compare(_: memoryview) -> None:
         try:
             if (
-                list_with(store, limits, cancel, drop_unused=listing.drop_unused).fingerprint
+                list_with(
+                    store, limits, cancel, drop_unused=listing.drop_unused, signed=listing.signed
+                ).fingerprint
                 == listing.fingerprint
             ):
                 return

@@ -1,5 +1,6 @@
 """Lists the files that a source holds now, in any store."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from email.utils import parsedate_to_datetime
 from typing import Annotated
@@ -17,7 +18,9 @@ from triton_operator.sources.checkpoint_files import spare_files
 from triton_operator.sources.http.client import HttpError
 from triton_operator.sources.registry import naming_the_version, open_store
 from triton_operator.sources.store import RemoteFile, Resolved, Store
+from triton_operator.sources.stores.hub_weights import needed
 
+SIGNATURE = "model.sig"
 _HADOOP_FOLDER = "_$folder$"
 
 
@@ -37,6 +40,8 @@ class Listing:
     """The fingerprint without any file's location, as records of format 1 have it."""
     drop_unused: bool = False
     """Whether the files of a checkpoint that a conversion does not use were left out."""
+    signed: bool = False
+    """Whether a signature is required. No file was left out then, because the signed names decide which are needed."""
     # It differs from one listing to the next, so it is kept out of all that identifies a request or a Job.
     age: Annotated[float | None, Field(exclude=True)] = field(default=None, compare=False, repr=False)
     """How many seconds ago a prefix's newest file was uploaded. None for a source that appears all at once."""
@@ -45,15 +50,41 @@ class Listing:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether the files are layers, or one object that may be an archive. Only unpacking shows what they hold."""
+        return self.single_object or any(file.layer for file in self.files)
+
 
 def list_source(
-    source: Source, access: Access, limits: Limits, cancel: Cancellation, *, drop_unused: bool = False
+    source: Source,
+    access: Access,
+    limits: Limits,
+    cancel: Cancellation,
+    *,
+    drop_unused: bool = False,
+    signed: bool = False,
 ) -> Listing:
     with naming_the_version(source, access):
-        return list_with(open_store(source, access), limits, cancel, drop_unused=drop_unused)
+        store = open_store(with_signature(source) if signed else source, access)
+        return list_with(store, limits, cancel, drop_unused=drop_unused, signed=signed)
 
 
-def list_with(store: Store, limits: Limits, cancel: Cancellation, *, drop_unused: bool) -> Listing:
+def with_signature(source: Source) -> Source:
+    """Adds the signature to a source's globs. Given any glob, the Hub's store does not choose among the files."""
+    return source.model_copy(update={"include": [*(source.include or ["*"]), SIGNATURE]})
+
+
+def choose_files(names: Collection[str], source: Source, *, drop_unused: bool) -> dict[str, str]:
+    """Makes the choice that a signed listing has left open. Returns each chosen name by its path on the volume."""
+    chosen = needed(names) if source.scheme == "hf" and not source.include else {name: name for name in names}
+    spare = spare_files(chosen) if drop_unused else ()
+    return {path: name for path, name in chosen.items() if path not in spare}
+
+
+def list_with(
+    store: Store, limits: Limits, cancel: Cancellation, *, drop_unused: bool, signed: bool = False
+) -> Listing:
     source = store.source
     # A proxy in front of the store may resolve . and .. segments, and so reach a bucket that is not allowed.
     if {".", ".."} & set(source.shown.split("/")):
@@ -81,7 +112,7 @@ def list_with(store: Store, limits: Limits, cancel: Cancellation, *, drop_unused
         )
     # A version enters a registry only when its upload has ended.
     age = _age(files, store) if found.piecemeal and not store.access.registered else None
-    if drop_unused and (spare := spare_files({file.path for file in files})):
+    if drop_unused and not signed and (spare := spare_files({file.path for file in files})):
         files, folders = [file for file in files if file.path not in spare], []
     format_1 = fingerprint = _fingerprint(files, folders, source, found.single)
     if any(file.location for file in files):
@@ -93,6 +124,8 @@ def list_with(store: Store, limits: Limits, cancel: Cancellation, *, drop_unused
         # The status gives the registry's version, so a new version counts as a change even if its files are the same.
         revision = version.number
         format_1 = fingerprint = hash_value([fingerprint, revision])
+    if signed:  # nothing that was pulled without verification may pass for this
+        format_1 = fingerprint = hash_value([fingerprint, SIGNATURE, drop_unused])
     return Listing(
         tuple(files),
         tuple(folders),
@@ -102,6 +135,7 @@ def list_with(store: Store, limits: Limits, cancel: Cancellation, *, drop_unused
         found.immutable,
         format_1,
         drop_unused,
+        signed,
         age=age,
     )
 

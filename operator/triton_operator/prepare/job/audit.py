@@ -65,6 +65,8 @@ def _check_description(request: PrepareRequest, revision: Revision) -> None:
     origin, source = revision.origins[fingerprint or ""], request.spec.source
     if source and source.digest not in (None, origin.source_digest):
         raise _reject("it is not about the files that source.digest pins")
+    if request.trust and request.trust.untrusted_versions(revision):
+        raise _reject("it names no trusted key as the signer")
     for path in (*origin.files, *origin.folders):
         if not {"", ".", ".."}.isdisjoint(path.split("/")):
             raise _reject(f"it lists the path {path!r}")
