@@ -11,9 +11,10 @@ import pytest
 from backports import zstd
 from olot.basics import oci_layers_on_top
 
+from dev.proxy import Fault
 from dev.samples import ask, python_scaler
 from dev.stores.registry import USER, describe
-from tests.support.models import UNTRIED
+from tests.support.models import UNTRIED, reason
 from tests.support.sources import noise, refused, tar_of
 from tests.support.stores import *  # noqa: F403
 from triton_operator.errors import Reason
@@ -195,3 +196,61 @@ def test_each_matching_login_is_tried_and_no_other_is_sent(shelves):
     assert [base64.b64decode(each).partition(b":")[0] for each in sent] == [b"revoked", b"idle", b"_json_key"]
     with refused(Reason.SOURCE_NOT_FOUND):
         shelf.pull(uri=f"{shelf.uri}absent")
+
+
+def requests_of_a_check(pipeline, shelf, version):
+    """Restarts the operator, and returns the methods of the requests that its first check makes."""
+    pipeline.restart()
+    shelf.proxy.requests.clear()
+    status = pipeline.again("m")
+    assert (reason(status), status.version) == ("Succeeded", version)
+    return [asked.method for asked in shelf.proxy.requests if "authorization" in asked.headers]
+
+
+def test_a_tag_is_watched_with_head_where_the_registry_names_the_digest(pipeline, shelves):
+    shelf = shelves("oci image")
+    pipeline.credentials = shelf.secret
+    shelf.put(python_scaler(2))
+    pipeline.publish("m", shelf.uri)
+    assert requests_of_a_check(pipeline, shelf, 1) == ["HEAD"]
+    shelf.put(python_scaler(3))
+    assert "GET" in requests_of_a_check(pipeline, shelf, 2)
+    assert requests_of_a_check(pipeline, shelf, 2) == ["HEAD"]
+
+    # The index is then read, but not the image's manifest.
+    shelf.proxy.inject(Fault(405), when=lambda asked: asked.method == "HEAD")
+    assert requests_of_a_check(pipeline, shelf, 2) == ["GET"]
+    shelf.proxy.inject(Fault(reply_headers={"docker-content-digest": None}))
+    assert requests_of_a_check(pipeline, shelf, 2) == ["HEAD", "GET"]
+    shelf.put(python_scaler(4))
+    requests_of_a_check(pipeline, shelf, 3)
+
+    pipeline.credentials = shelf.wrong_secret
+    assert reason(pipeline.again("m"), "SourceAvailable") == "AccessDenied"
+
+
+@pytest.mark.parametrize("kind", ["oci artifact", "hf"])
+def test_a_served_digest_or_commit_is_asked_for_again_only_to_repair_it(pipeline, shelves, kind):
+    shelf, weights = shelves(kind), noise(1000)
+    pipeline.credentials = shelf.secret
+    shelf.put(python_scaler(2) | {"weights.bin": weights})
+    pinned = f"{shelf.uri}@{shelf.listing()[2].revision}"
+    pipeline.publish("m", pinned)
+    requests_of_a_check(pipeline, shelf, 1)
+    assert shelf.proxy.requests == []
+
+    (pipeline.repository / "m/1/weights.bin").unlink()
+    assert set(requests_of_a_check(pipeline, shelf, 1)) == {"GET"}
+    assert (pipeline.repository / "m/1/weights.bin").read_bytes() == weights
+
+    # The volume of an earlier release has no saved listing, and a damaged one counts as none.
+    saved = pipeline.root / ".triton-operator/listings/m/source.json"
+    for lose in (saved.unlink, lambda: saved.write_text("[")):
+        lose()
+        assert requests_of_a_check(pipeline, shelf, 1) != []
+        assert requests_of_a_check(pipeline, shelf, 1) == []
+
+    pipeline.publish("m", pinned, source={"exclude": ["*.bin"]})
+    assert not (pipeline.repository / "m/2/weights.bin").exists()
+    pipeline.delete("m")
+    assert not saved.parent.exists()

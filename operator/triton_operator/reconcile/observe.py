@@ -1,4 +1,4 @@
-"""Looks at the volume and the source. It writes nothing and loads nothing."""
+"""Looks at the volume and the source. It loads nothing, and writes only the saved listings."""
 
 from dataclasses import dataclass, field, replace
 
@@ -22,8 +22,9 @@ from triton_operator.rollout.ensembles import check_members, members_identity
 from triton_operator.rollout.evaluation.subjects import content_key
 from triton_operator.rollout.volume_pass import DirectoryState, observe_directory
 from triton_operator.sources.access import Access, AccessPolicy
-from triton_operator.sources.listing import Listing, list_source
+from triton_operator.sources.listing import Listing
 from triton_operator.sources.registry import resolve_access, resolve_beside_registry
+from triton_operator.sources.saved_listings import SavedListings
 from triton_operator.sources.signatures.keys import Trust
 
 
@@ -215,6 +216,7 @@ def read_source(
     cancel: Cancellation,
     *,
     signed: bool,
+    saved: SavedListings = SavedListings(),  # noqa: B008
 ) -> SourceView:
     """Resolves the credentials, and lists the source and the tests' files. Raises a ModelError if it cannot."""
     spec, source = resource.spec, resource.spec.source
@@ -224,13 +226,15 @@ def read_source(
     secret = control_plane.secret(reference.name) if reference else None
     access = resolve_access(source, secret, policy) if source else None
     listing = (
-        list_source(source, access, limits, cancel, drop_unused=spec.leaves_format_open, signed=signed)
+        saved.list_source(
+            "source", source, access, limits, cancel, drop_unused=spec.leaves_format_open, signed=signed
+        )
         if source and access
         else None
     )
     test_files = {}
     first = None if source and source.is_local else source
-    for uri in uris:
+    for number, uri in enumerate(uris):
         theirs = spec.source_of(uri)
         first = first or theirs
         if not first.in_registry and theirs.server != first.server:
@@ -242,7 +246,7 @@ def read_source(
         try:
             resolve = resolve_beside_registry if first.in_registry else resolve_access
             their_access = resolve(theirs, secret, policy)  # also checks that the bucket is allowed
-            test_files[uri] = list_source(theirs, their_access, limits, cancel)
+            test_files[uri] = saved.list_source(f"test-{number}", theirs, their_access, limits, cancel)
         except ModelError as error:
             whose = (
                 "the source's credentials"
@@ -265,7 +269,15 @@ def _observe_source(resource: TritonModel, env: Environment) -> SourceView:
     try:
         trust = read_trust(resource, policy, env.control_plane)
         if not resource.spec.rollback_to:
-            view = read_source(resource, policy, limits, env.control_plane, env.cancel, signed=bool(trust))
+            view = read_source(
+                resource,
+                policy,
+                limits,
+                env.control_plane,
+                env.cancel,
+                signed=bool(trust),
+                saved=env.saved_listings(resource),
+            )
     except ModelError as error:
         view = SourceView(error=error)
     view = replace(view, trust=trust)

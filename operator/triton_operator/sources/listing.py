@@ -155,6 +155,8 @@ def _fingerprint(files: list[RemoteFile], folders: list[str], source: Source, si
     if single:
         return hash_value([files[0].path, files[0].size, files[0].tag, options])
     layers = [[[str(file.layer) for file in files], options]] if files[0].layer else []
+    if weights := [file.path for file in files if file.layer and file.layer.weights]:
+        layers.append([weights])
     return hash_value([[(file.path, file.size, file.tag) for file in files], folders, *layers])
 
 

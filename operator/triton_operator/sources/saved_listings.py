@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -15,7 +15,7 @@ from triton_operator.repository.digest import hash_value
 from triton_operator.repository.files import write_atomically
 from triton_operator.sources.access import Access
 from triton_operator.sources.http.client import HttpError
-from triton_operator.sources.listing import Listing, list_source, list_with
+from triton_operator.sources.listing import Listing, list_source
 from triton_operator.sources.registry import open_store, store_of
 
 
@@ -39,25 +39,34 @@ class SavedListings:
         cancel: Cancellation,
         *,
         drop_unused: bool = False,
+        signed: bool = False,
     ) -> Listing:
         """Lists a source, unless it is still at the revision whose listing is saved. `purpose` names the file."""
+        list_now = partial(
+            list_source, source, access, limits, cancel, drop_unused=drop_unused, signed=signed
+        )
         if not (self.folder and store_of(source).immutable):
-            return list_source(source, access, limits, cancel, drop_unused=drop_unused)
-        path, store = self.folder / f"{purpose}.json", open_store(source, access)
-        settings = source.model_dump(mode="json", exclude_defaults=True)
-        key = hash_value([self.owner, settings, access.endpoint, drop_unused, repr(limits), release()])
+            return list_now()
+        settings = [source.model_dump(mode="json", exclude_defaults=True), drop_unused, signed, repr(limits)]
+        key = hash_value([self.owner, access.endpoint, settings, release()])
+        path = self.folder / f"{purpose}.json"
         saved = _read(path, key)
-        try:
-            if saved and not self.refresh and store.current_revision() == saved.revision:
-                return saved
-        except HttpError as refusal:
-            raise store.explain(refusal, source.shown) from None
-        listing = list_with(store, limits, cancel, drop_unused=drop_unused)
+        if saved and not self.refresh and _current_revision(source, access) == saved.revision:
+            return saved
+        listing = list_now()
         if listing != saved:
             with suppress(OSError):  # a full volume must not make the source unreadable
                 self.folder.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, _adapter().dump_json((key, listing)).decode())
         return listing
+
+
+def _current_revision(source: Source, access: Access) -> str | None:
+    store = open_store(source, access)
+    try:
+        return store.current_revision()
+    except HttpError as refusal:
+        raise store.explain(refusal, source.shown) from None
 
 
 def _read(path: Path, key: str) -> Listing | None:

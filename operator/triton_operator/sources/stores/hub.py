@@ -31,6 +31,7 @@ _URI = re.compile(
     r"hf://(?P<repository>[^/]+/[^/@:]+)(?:[@:](?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?",
     re.DOTALL,
 )
+_COMMIT = re.compile(r"[0-9a-f]{40,64}")
 _CODE = "x-error-code"
 _READ = logins.picker(token=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "token"), endpoint=("HF_ENDPOINT",))
 
@@ -64,6 +65,11 @@ class HubStore(Store):
         home = ours.pop("endpoint", "https://huggingface.co")
         return logins.resolve(source, secret, policy, read=_READ, expected="HF_TOKEN", home=home, ours=ours)
 
+    def current_revision(self) -> str | None:
+        uri = _URI.fullmatch(self.source.uri)
+        assert uri
+        return uri["revision"] if _COMMIT.fullmatch(uri["revision"] or "") else None
+
     def resolve(self, limits: Limits, cancel: Cancellation) -> Resolved:
         uri = _URI.fullmatch(self.source.uri)
         assert uri
@@ -72,7 +78,7 @@ class HubStore(Store):
         info = self.client.query("the Hub's", lambda: api.model_info(repository, revision=revision))
         if info.gated and not self._token():
             raise HttpError(401, "GatedRepo")
-        if not re.fullmatch(r"[0-9a-f]{40,64}", str(info.sha)):
+        if not _COMMIT.fullmatch(str(info.sha)):
             raise HttpError(404, "RevisionNotFound")
 
         def tree() -> dict[str, RemoteFile]:
