@@ -30,9 +30,8 @@ def program() -> Path | None:
     def download(folder: Path, packages: Sequence[str]) -> None:
         (folder / "lists/partial").mkdir(parents=True)
         apt = ["apt-get", f"-oDir::State::Lists={folder / 'lists'}", f"-oDir::Cache={folder}"]
-        subprocess.run(
-            [*apt, "update"], capture_output=True
-        )  # fails if any of this machine's other sources does
+        # The update fails if any of this machine's other sources does.
+        subprocess.run([*apt, "update"], capture_output=True)
         run_quietly(["env", f"--chdir={folder}", *apt, "download", *packages])
         run_quietly(["dpkg", "--extract", str(next(folder.glob("*.deb"))), str(folder)])
         shutil.rmtree(folder / "lists")

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class Reason(StrEnum):
+    """The reason of a failure, as a condition states it. reconcile/retries.py says how each is retried."""
+
     SOURCE_NOT_FOUND = "SourceNotFound"
     SOURCE_UNREACHABLE = "SourceUnreachable"
     SOURCE_RATE_LIMITED = "SourceRateLimited"
@@ -39,6 +41,8 @@ class Reason(StrEnum):
 
 
 class ModelError(Exception):
+    """A failure whose cause is known, with the reason and the message for the status."""
+
     def __init__(self, reason: Reason, message: str, *, absent_models: tuple[str, ...] = ()) -> None:
         super().__init__(reason, message)
         self.reason = reason

@@ -8,6 +8,7 @@ import typer
 
 from triton_operator.cli import options
 from triton_operator.cli.package_flags import PackageFlags
+from triton_operator.cli.source_flags import SourceFlags
 from triton_operator.cli.unrun_tests import warn_of_unrun_tests
 from triton_operator.limits import Limits
 from triton_operator.sandbox.confinement import SandboxMode
@@ -16,11 +17,8 @@ from triton_operator.sandbox.confinement import SandboxMode
 def render(
     files: options.ManifestFiles,
     sandbox: options.Sandboxing = SandboxMode.AUTO,
-    trusted_keys: options.TrustedKeys = None,
-    s3_endpoint: options.S3Endpoint = None,
-    s3_region: options.S3Region = None,
-    s3_ca_file: options.S3CaFile = None,
     *,
+    sources: SourceFlags,
     packages: PackageFlags,
     limits: Limits,
 ) -> None:
@@ -35,12 +33,9 @@ def render(
     from triton_operator.reconcile.trust import read_trust
     from triton_operator.repository.volume import Volume
     from triton_operator.sandbox.runner import Sandbox
-    from triton_operator.sources.access import AccessPolicy
 
     manifests = require_models(files)
-    policy = AccessPolicy(
-        s3_endpoint, s3_region, s3_ca_file, trust_endpoints=True, local_files=True, trusted_keys=trusted_keys
-    )
+    policy = sources.policy
     refused = False
     with closing(Sandbox(sandbox, limits)) as confinement:
         for resource in manifests.models:

@@ -12,6 +12,7 @@ import typer
 from triton_operator.cli import options
 from triton_operator.cli.evaluation_table import table_of
 from triton_operator.cli.package_flags import PackageFlags
+from triton_operator.cli.source_flags import SourceFlags
 from triton_operator.cli.unrun_tests import warn_of_unrun_tests
 from triton_operator.limits import Limits
 from triton_operator.sandbox.confinement import SandboxMode
@@ -37,11 +38,8 @@ def sync(
     load_timeout: options.LoadTimeout = "10m",  # type: ignore[assignment]
     settle_time: options.SyncSettleTime = "5s",  # type: ignore[assignment]
     sandbox: options.Sandboxing = SandboxMode.AUTO,
-    trusted_keys: options.TrustedKeys = None,
-    s3_endpoint: options.S3Endpoint = None,
-    s3_region: options.S3Region = None,
-    s3_ca_file: options.S3CaFile = None,
     *,
+    sources: SourceFlags,
     packages: PackageFlags,
     limits: Limits,
 ) -> None:
@@ -56,7 +54,6 @@ def sync(
     from triton_operator.replicas.direct import DirectReplicas
     from triton_operator.repository.volume import Volume, VolumeBusy
     from triton_operator.sandbox.runner import Sandbox
-    from triton_operator.sources.access import AccessPolicy
     from triton_operator.triton.fleet import Fleet
 
     manifests = require_models(files)
@@ -69,14 +66,7 @@ def sync(
                 LocalExecutor(
                     stack.enter_context(closing(Sandbox(sandbox, limits))), package_index=packages.index
                 ),
-                AccessPolicy(
-                    s3_endpoint,
-                    s3_region,
-                    s3_ca_file,
-                    trust_endpoints=True,
-                    local_files=True,
-                    trusted_keys=trusted_keys,
-                ),
+                sources.policy,
                 limits,
                 DirectReplicas(shared, fleet) if fleet else NoReplicas(),
                 Debounce(settle_time, watches=False),

@@ -98,9 +98,8 @@ def _trace(model: torch.nn.Module, inputs: _Inputs) -> Any:
     given = {"example_kwarg_inputs": inputs.values} if inputs.by_name else {}
     positional = None if given else tuple(inputs.values.values())
     with torch.no_grad(), warnings.catch_warnings(), _RefuseFixedValues():
-        warnings.simplefilter(
-            "ignore"
-        )  # the tracer warns of every condition on a size too, which _agrees tests
+        # The tracer warns of every condition on a size too, which _agrees tests.
+        warnings.simplefilter("ignore")
         return torch.jit.trace(model, positional, strict=False, check_trace=False, **given)  # type: ignore[no-untyped-call]
 
 

@@ -60,8 +60,9 @@ class Workspace:
     limits: Limits
     cancel: Cancellation
     exchanges: Path | None = None
-    """The file that gets the requests for a trial, if a trial will follow."""
+    """The file that gets the requests for a trial. Only the newest version has one."""
     for_trial: bool = False
+    """A trial will load this version, so it may be rewritten to follow its device."""
 
 
 @dataclass(frozen=True)

@@ -79,9 +79,8 @@ def pull(env: Environment, settings: Evaluation, view: DataView, revision: Revis
     stored = StoredEvaluation(shown, None, origin_of(env, settings, view, revision))
     if before and before.origin == stored.origin and evaluation_files.has_data(store, before.data):
         stored = replace(stored, data=before.data)
-    evaluation_files.save(
-        store, stored
-    )  # even without its data, so that no member of an ensemble goes unevaluated
+    # The settings are saved even without their data, so that no member of an ensemble goes unevaluated.
+    evaluation_files.save(store, stored)
     if view.error and view.error.reason in (Reason.SOURCE_NOT_FOUND, Reason.ACCESS_DENIED):
         raise view.error
     if stored.data:

@@ -157,9 +157,8 @@ def _groups(program: Program, model: Any, booster: dict[str, Any], base: Any) ->
     groups: list[list[Tree]] = [[] for _ in range(max(saved["tree_info"]) + 1)]
     for index, group in enumerate(saved["tree_info"][:count]):
         tree, start = _tree(saved["trees"][index]), np.resize(base, len(groups))[group]
-        if (
-            booster["name"] == "dart"
-        ):  # until 3.3, it predicts with each tree alone and takes the base off again
+        # Until 3.3, XGBoost predicts with each tree of a dart model alone, and takes the base off again.
+        if booster["name"] == "dart":
             tree = replace(tree, values=tree.values + start - start)
         if weights:
             tree = replace(tree, values=tree.values * np.float32(weights[index]))

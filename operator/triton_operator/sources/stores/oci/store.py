@@ -149,9 +149,8 @@ class OciStore(Store):
                     self._authorization = authorization
                     return reply.require_success()
                 reply.close()
-                status = max(
-                    status, reply.status
-                )  # a missing tag is not to be blamed on another, wrong login
+                # A missing tag is not to be blamed on another, wrong login.
+                status = max(status, reply.status)
         raise HttpError(status)
 
     def _answer(self, challenge: str, basic: str) -> str | None:
