@@ -324,6 +324,11 @@ def test_a_wipe_does_not_let_in_the_upload_that_was_refused(pipeline, served):
     subprocess.run(["rm", "-r", pipeline.repository / "m", pipeline.root / ".triton-operator"], check=True)
     pipeline.restart()
     assert "The volume has lost version 1" in message(pipeline.again("m"))
+    assert (
+        reason(pipeline.apply("m", pipeline.upload("junk", {"a.txt": b"a"}), evaluation=evaluation))
+        == "InvalidArtifact"
+    )
+    assert "The volume has lost version 1" in message(pipeline.apply("m", worse, evaluation=evaluation))
     assert (pipeline.publish("m", good, evaluation=evaluation).version, ask(served, "m")) == (1, 2)
 
 

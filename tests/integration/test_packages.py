@@ -1,6 +1,7 @@
 """Python models with packages, on Tritons whose Python has only numpy."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -155,6 +156,34 @@ def test_another_python_resolves_again_and_removes_the_versions_that_it_could_no
     pipeline.publish("m", pipeline.upload("m", importer()), **FAST)
     use_index(pipeline, index, TritonPython("3.13"))
     assert pipeline.again("m").versions == [2]
+
+
+@pytest.mark.slow
+def test_after_a_wipe_a_model_gets_the_versions_that_it_had_or_is_refused(index, pipeline):
+    def wipe():
+        shutil.rmtree(pipeline.root)
+        pipeline.restart()
+        use_index(pipeline, index)
+
+    use_index(pipeline, index)
+    index.add("helper", "1", {"helper.py": ""})
+    index.add_compiled("fast", 2, ["helper"])
+    uri = pipeline.upload("m", importer())
+    before = pipeline.publish("m", uri, **FAST)
+    index.add("helper", "2", {"helper.py": ""})
+    index.add_compiled("fast", 3, ["helper"])
+    wipe()
+    assert pipeline.publish("newcomer", uri, **FAST).packages == ["fast==3", "helper==2"]
+    with pipeline.outage():
+        assert not pipeline.again("m").holds("Deployed")
+    after = pipeline.again("m")
+    assert (after.packages, after.version, after.digest) == (["fast==2", "helper==1"], 1, before.digest)
+
+    wipe()
+    pipeline.resources["m"].status.packages[1] = "helper==0.5"  # as if the index had dropped that version
+    status = pipeline.again("m")
+    assert (reason(status), "held to the versions" in message(status)) == ("InvalidRequirements", True)
+    assert pipeline.publish("m", uri, requirements=["fast", "helper>=1"]).packages == ["fast==3", "helper==2"]
 
 
 def test_a_requirements_file_that_the_spec_does_not_name_is_only_a_file(index, pipeline):

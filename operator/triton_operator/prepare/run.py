@@ -69,6 +69,8 @@ class PrepareRequest:
     for_trial: bool = False
     """A trial will follow, and needs the requests that the model was run on."""
     python: TritonPython = field(default_factory=TritonPython)
+    lost_packages: tuple[str, ...] = ()
+    """The packages that the status lists, if the volume has lost the model."""
     trust: Trust | None = None
     """The keys of which one must have signed the source. None if no signature is required."""
 
@@ -110,7 +112,7 @@ def prepare(
     if access:
         pull_test_files(store, request.spec, request.test_files, access, cancel)
     installer = Installer(request.python, request.limits, cancel, package_index)
-    packages = Provider(store, request.spec, installer, linked=request.for_trial)
+    packages = Provider(store, request.spec, installer, request.lost_packages, linked=request.for_trial)
     if not (source and access and listing):
         return _Preparation(request, None, packages, sandbox, cancel, downloaded=False).run()
 

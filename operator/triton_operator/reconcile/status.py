@@ -81,11 +81,11 @@ def summarise(resource: TritonModel, outcome: Outcome) -> Status:
         candidate=_candidate(outcome, outcome.awaiting) if outcome.awaiting else None,
         source_revision=history.source_revision(outcome.record) if outcome.published else None,
         history=_history(outcome.record, resource),
-        # With nothing on the volume, the last version and digests keep the numbering and allow a recovery.
+        # With nothing on the volume, the last version, digests and packages keep the numbering and allow a recovery.
         **(
             _content(outcome.published)
             if outcome.published
-            else previous.model_dump(include={"version", "digest", "revision_digest"})
+            else previous.model_dump(include={"version", "digest", "revision_digest", "packages"})
         ),
     )
 
@@ -326,8 +326,11 @@ def _condition(resource: TritonModel, kind: str, state: _State) -> Condition:
 
 def _history(record: Record | None, resource: TritonModel) -> list[HistoryEntry] | None:
     previous, spec = resource.status, resource.spec
+    earlier = [entry.model_copy(update={"restorable": False}) for entry in previous.history or ()]
     if not (record and record.history):  # with nothing on the volume, the last entries keep the numbering
-        return [entry.model_copy(update={"restorable": False}) for entry in previous.history or ()] or None
+        return earlier or None
+    # Until a wiped model is published again, only this entry tells what it was.
+    lost = [] if history.published_entries(record) else [e for e in earlier if e.result != "Refused"][:1]
     restorable = history.restorable_entries(record)
     # After a wipe, the served revision's ID spares it the evaluation and the approval. So its entry must have that ID,
     # also if an earlier release wrote the entry, or if an edit that gave clients nothing new has added none.
@@ -348,7 +351,7 @@ def _history(record: Record | None, resource: TritonModel) -> list[HistoryEntry]
             metrics=_metrics(entry.figures),
         )
         for entry in reversed(record.history)
-    ]
+    ] + lost
 
 
 def _content(revision: Revision) -> dict[str, Any]:

@@ -142,6 +142,7 @@ def prepare_request(resource: TritonModel, env: Environment, seen: Observation) 
         for_trial=not why_no_trials(resource.spec, env.replicas),
         python=runtime.python,
         trust=seen.trust,
+        lost_packages=() if seen.current else tuple(resource.status.packages or ()),
     )
 
 

@@ -8,7 +8,7 @@ All of these are recorded like the version's other files. So mirrors, repairs an
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -50,9 +50,16 @@ class Additions:
 
 
 class Provider:
-    """Provides the packages of one model's versions. `linked` lets their wheels be hard links to equal files."""
+    """Provides the packages of one model's versions.
 
-    def __init__(self, store: ModelStore, spec: Spec, installer: Installer, *, linked: bool) -> None:
+    `lost` is the model's status.packages, if the volume has lost the model. `linked` lets the wheels be hard links to
+    equal files.
+    """
+
+    def __init__(
+        self, store: ModelStore, spec: Spec, installer: Installer, lost: Sequence[str], *, linked: bool
+    ) -> None:
+        self._lost = requirements.read(lost, None, {}, installer.python.markers)
         self._store, self._spec, self._installer, self._linked = store, spec, installer, linked
 
     def plan(self, layout: Layout, tree: SourceTree) -> tuple[Layout, dict[int, Additions]]:
@@ -69,7 +76,7 @@ class Provider:
             if not manager.takes_packages or not (has_script or number in layout.served):
                 continue
             if wanted := self._wanted(manager, folder, tree):
-                resolver = Resolver(self._store, self._installer)
+                resolver = Resolver(self._store, self._installer, self._lost)
                 resolution = resolver.resolve(wanted, tritons_numpy=not manager.has_own_process)
                 additions[number] = self._additions(manager, layout.main_file, resolution)
                 versions[number] = _making_room(folder, layout.main_file, manager, additions[number])

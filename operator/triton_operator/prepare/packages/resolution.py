@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 from triton_operator.errors import Reason, StallingError
@@ -44,6 +45,8 @@ class Resolver:
 
     store: ModelStore
     installer: Installer
+    lost: Sequence[Wanted] = ()
+    """The packages that the model had before the volume lost it. They are kept if they still meet the requirements."""
 
     def resolve(self, wanted: Sequence[Wanted], *, tritons_numpy: bool) -> Resolution:
         python = self.installer.python
@@ -51,8 +54,12 @@ class Resolver:
         key = hash_value([described, python.version, python.machine, tritons_numpy and python.numpy])
         with self._turn(key):
             holdings = Holdings(self.store, self.installer.cancel)
-            if (known := holdings.resolved(key)) is None:
-                wheels = self._download(wanted, tritons_numpy=tritons_numpy)
+            known = holdings.resolved(key)
+            kept = self.lost if _meet(self.lost, wanted, tritons_numpy=tritons_numpy) else ()
+            if known is None or (
+                kept and {each.text for each in kept} != {pin_of(name).text for name in known}
+            ):
+                wheels = self._download_keeping(kept, wanted, tritons_numpy=tritons_numpy)
                 _check_hashes(wheels, wanted)
             else:
                 wheels = self._gather(known, holdings)
@@ -92,6 +99,20 @@ class Resolver:
                 )
         return found | again
 
+    def _download_keeping(
+        self, kept: Sequence[Wanted], wanted: Sequence[Wanted], *, tritons_numpy: bool
+    ) -> dict[str, LocalFile]:
+        constraints = [replace(each, constraint=True) for each in kept]
+        try:
+            return self._download([*wanted, *constraints], tritons_numpy=tritons_numpy)
+        except StallingError as error:
+            if kept and error.reason is Reason.INVALID_REQUIREMENTS:
+                error.message += (
+                    " The model is held to the versions in status.packages, which it had before the volume lost it."
+                    " To resolve them anew, require another version of any of them."
+                )
+            raise
+
     def _download(
         self, wanted: Sequence[Wanted], *, tritons_numpy: bool, dependencies: bool = True
     ) -> dict[str, LocalFile]:
@@ -109,6 +130,17 @@ class Resolver:
         finally:
             self.store.discard(work)
         return wheels
+
+
+def _meet(pins: Sequence[Wanted], wanted: Sequence[Wanted], *, tritons_numpy: bool) -> bool:
+    """Says whether these pinned packages include every wanted package, at a version that its requirement allows."""
+    versions = {each.name: each.text.partition("==")[2] for each in pins}
+    return all(
+        Requirement(each.text).specifier.contains(versions[each.name], prereleases=True)
+        if each.name in versions
+        else each.constraint or (tritons_numpy and each.name == "numpy")
+        for each in wanted
+    )
 
 
 def _check_hashes(wheels: dict[str, LocalFile], wanted: Sequence[Wanted]) -> None:
