@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from urllib.parse import unquote
+from urllib.parse import unquote, urlencode
 
 from dev.stores.fake import Answer, Asked, Fake, as_json, in_range
 
@@ -11,13 +11,20 @@ _PAGE = 3
 
 
 class Hub(Fake):
-    """Has one repository. Large files are redirected to `cdn`, which serves /cdn/ as this server does."""
+    """Has one repository. Large files are redirected to `cdn`, which serves /cdn/ as this server does.
+
+    As downloaders report of the real Hub, a redirect that was asked for with a Range is valid only for that range.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.cdn = self.endpoint
         self.token: str | None = None
         self.gated = False
+        self.signs_any_range = True
+        """Whether a redirect that was asked for without a Range is valid for every range."""
+        self.signature = "of-the-cdn"
+        """A change makes the earlier redirects expire."""
         self._commits: dict[str, dict[str, bytes]] = {}
         self._branches: dict[str, str] = {}
 
@@ -28,6 +35,10 @@ class Hub(Fake):
 
     def answer(self, asked: Asked) -> Answer:
         if match := re.fullmatch(r"/cdn/(\w+)/(.*)", asked.path):
+            signed_for = asked.query.get("range")
+            fits = signed_for == asked.headers["range"] or (not signed_for and self.signs_any_range)
+            if not fits or asked.query["Signature"] != self.signature:
+                return Answer(403, b"Auth failed: invalid range")
             return in_range(asked, self._commits[match[1]][unquote(match[2])], {"etag": '"of-the-cdn"'})
         let_in = not self.token or asked.headers["authorization"] == f"Bearer {self.token}"
         match = re.fullmatch(
@@ -48,7 +59,8 @@ class Hub(Fake):
             return Answer(403, headers={"x-error-code": "GatedRepo"})
         if len(files[path]) < _LFS_FROM:
             return in_range(asked, files[path], {})
-        return Answer(302, headers={"location": f"{self.cdn}/cdn/{commit}/{match[3]}?Signature=of-the-cdn"})
+        query = urlencode({"Signature": self.signature, "range": asked.headers.get("range", "")})
+        return Answer(302, headers={"location": f"{self.cdn}/cdn/{commit}/{match[3]}?{query}"})
 
     def _tree(self, asked: Asked, files: dict[str, bytes]) -> Answer:
         start, entries = int(asked.query.get("cursor", 0)), []

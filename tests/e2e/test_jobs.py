@@ -81,6 +81,17 @@ def test_a_job_pulls_the_version_that_an_alias_named_and_gets_no_token_for_a_buc
     assert token not in site.logs()
 
 
+def test_a_rate_limit_that_a_job_meets_holds_for_the_operator_and_its_other_models(site):
+    site.proxy.inject(Fault(429, reply_headers={"retry-after": "3000"}), when=lambda asked: asked.is_download)
+    site.start(executor="job")
+    site.apply("first", site.upload("first", python_scaler(1)))
+    site.until("first", lambda status: "rate limit" in message(status))
+    asked = len(site.proxy.requests)
+    site.apply("second", site.upload("second", python_scaler(2)))
+    site.until("second", lambda status: "rate limit" in message(status))
+    assert (len(site.proxy.requests), len(site.node.started)) == (asked, 1)
+
+
 def test_jobs_are_bounded_and_cancelled_and_staging_outlasts_the_pod(site):
     hold_downloads(site)
     site.start("--max-jobs=1", executor="job")

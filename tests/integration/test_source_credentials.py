@@ -12,7 +12,7 @@ import pytest
 from dev.minio import Minio
 from dev.proxy import Fault, Proxy, s3_error
 from tests.support.s3_fixtures import *  # noqa: F403
-from tests.support.sources import Puller, access_to, refused
+from tests.support.sources import Puller, access_to, clock, refused  # noqa: F401
 from triton_operator.errors import Reason
 from triton_operator.sources.access import Access
 from triton_operator.sources.stores.s3 import identity
@@ -130,6 +130,20 @@ def test_a_role_is_assumed_once_and_again_after_its_keys_expire(pull, proxy):
         len({request.headers["x-amz-security-token"] for request in proxy.requests if request.is_listing})
         == 2
     )
+
+
+def test_a_failure_of_sts_passes_and_its_rate_limit_is_honoured(pull, proxy, clock):  # noqa: F811
+    pull.access = replace(pull.access, role_arn=ROLE)
+    proxy.inject(Fault(503), times=1)
+    with refused(Reason.SOURCE_UNREACHABLE, "STS"):
+        pull("m")
+    proxy.inject(Fault(429, reply_headers={"retry-after": "120"}), times=1)
+    for _ in range(2):
+        with refused(Reason.SOURCE_RATE_LIMITED):
+            pull("m")
+    assert len(proxy.requests) == 2
+    clock.skip(121)
+    assert pull("m") == {"a": b"a"}
 
 
 def test_no_credential_reaches_a_log_or_a_message(pull, proxy, minio, caplog):

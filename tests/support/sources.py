@@ -4,8 +4,10 @@ import io
 import random
 import stat
 import tarfile
+import time
 import zipfile
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +18,7 @@ from triton_operator.limits import Limits
 from triton_operator.repository.digest import hash_file
 from triton_operator.sources.access import Access
 from triton_operator.sources.fetch import fetch
+from triton_operator.sources.http import rate_limits
 from triton_operator.sources.listing import list_source
 
 
@@ -69,12 +72,23 @@ def contents(tree):
 
 @contextmanager
 def refused(reason, *words):
-    transient = reason in (Reason.SOURCE_UNREACHABLE, Reason.SOURCE_CHANGING)
+    transient = reason in (Reason.SOURCE_UNREACHABLE, Reason.SOURCE_RATE_LIMITED, Reason.SOURCE_CHANGING)
     with pytest.raises(TransientError if transient else StallingError) as caught:
         yield caught
     assert caught.value.reason == reason, caught.value.message
     for word in words:
         assert word in caught.value.message
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stops the time by which rate limits end. `clock.skip(seconds)` moves it on."""
+    stopped = SimpleNamespace(now=time.time(), strftime=time.strftime, gmtime=time.gmtime)
+    stopped.time = lambda: stopped.now
+    stopped.skip = lambda seconds: setattr(stopped, "now", stopped.now + seconds)
+    monkeypatch.setattr(rate_limits, "time", stopped)
+    monkeypatch.setattr(rate_limits, "_limits", {})
+    return stopped
 
 
 def noise(size, seed=0):

@@ -15,7 +15,7 @@ from dev.stores.azurite import ACCOUNT, Azurite
 from dev.stores.gcs import Gcs
 from dev.stores.hub import Hub
 from dev.stores.web import WebServer
-from tests.support.sources import contents, tar_of
+from tests.support.sources import clock, contents, tar_of
 from triton_operator.api.secret import Secret
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
@@ -26,7 +26,7 @@ from triton_operator.sources.http import client
 from triton_operator.sources.listing import list_source
 from triton_operator.sources.registry import resolve_access
 
-__all__ = ["azurite", "registry", "shelves"]
+__all__ = ["azurite", "clock", "registry", "shelves"]
 
 KINDS = ["s3", "hf", "https", "oci artifact", "oci image", "gs", "az"]
 

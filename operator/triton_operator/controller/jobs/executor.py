@@ -22,6 +22,7 @@ from triton_operator.repository.files import write_atomically
 from triton_operator.repository.store import ModelStore
 from triton_operator.sandbox.confinement import SandboxMode
 from triton_operator.sources.access import Access
+from triton_operator.sources.http import rate_limits
 
 _POLL_SECONDS = 0.5
 _RELEASE_SECONDS = 60.0
@@ -73,6 +74,8 @@ class JobExecutor:
                     Reason.JOB_FAILED, f"{error}. Correct the Job template, the quota or the operator's RBAC."
                 ) from None
             raise
+        if report.rate_limit:
+            rate_limits.record(access, report.rate_limit)
         self.release(request.store)
         self.downloaded_bytes += report.downloaded_bytes
         if report.prepared is None:
@@ -125,6 +128,7 @@ class JobExecutor:
             folder.mkdir(parents=True)
             write_atomically(folder / ORDER, order)
             with self._turn(waiting, cancel):
+                rate_limits.require_none(access)  # an earlier Job in the queue may have met a limit
                 job = self._kube.call("POST", self._jobs, self._template.job(name, request.name, folder))
         # This is repeated for a Job that already existed: the last operator may have died before making its Secret.
         secret = credentials_secret(

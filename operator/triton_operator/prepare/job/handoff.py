@@ -9,6 +9,7 @@ from pathlib import Path
 from triton_operator.errors import Reason
 from triton_operator.prepare.run import Prepared, PrepareRequest
 from triton_operator.sandbox.confinement import SandboxMode
+from triton_operator.sources.http.rate_limits import RateLimit
 
 ORDER = "order.json"
 REPORT = "report.json"
@@ -31,6 +32,8 @@ class JobReport:
     message: str = ""
     stalling: bool = False
     downloaded_bytes: int = 0
+    rate_limit: RateLimit | None = None
+    """The wait that the source's host asked for, which holds for the operator and for other Jobs too."""
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from triton_operator.repository.volume import Volume
 from triton_operator.sandbox.runner import Sandbox
 from triton_operator.sources.access import Access
 from triton_operator.sources.fetch import downloaded_bytes
+from triton_operator.sources.http import rate_limits
 
 _PROGRESS_SECONDS = 1.0
 
@@ -66,7 +67,12 @@ def _prepare(order: JobRequest, folder: Path, credentials: Path, cancel: Cancell
             Volume(request.volume, request.subpath).explain(caught) if isinstance(caught, OSError) else caught
         )
         report = JobReport(
-            None, error.reason, error.message, isinstance(error, StallingError), downloaded_bytes()
+            None,
+            error.reason,
+            error.message,
+            isinstance(error, StallingError),
+            downloaded_bytes(),
+            rate_limits.current(access),
         )
         if error.reason is Reason.INSUFFICIENT_SPACE:
             request.store.discard(request.store.download)  # or the report would not fit

@@ -18,8 +18,9 @@ import urllib3
 
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.sources.access import Access
-from triton_operator.sources.http import guard, pools
+from triton_operator.sources.http import guard, pools, rate_limits
 from triton_operator.sources.http.abort import Abort
+from triton_operator.sources.http.rate_limits import RateLimited
 
 T = TypeVar("T")
 
@@ -28,13 +29,16 @@ QUERY_SECONDS = 8.0
 QUERY_PAUSES = (0.05, 0.2)
 STALL_SECONDS = 20.0
 TRANSFER_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
+# A rate limit that ends this soon is sat out like any pause between retries. A longer one ends the pass.
+_SHORT_LIMIT_SECONDS = 2.0
 
 _CONNECT_SECONDS = 3
 _MAX_DOCUMENT = 16 << 20
 _MAX_REDIRECTS = 10
 # 501 is how a store says that it lacks a feature.
-_BUSY_STATUSES = {408, 429, *range(500, 600)} - {501}
+_BUSY_STATUSES = {408, *range(500, 600)} - {501}
 _REDIRECTS = {301, 302, 303, 307, 308}
+_OF_ONE_ORIGIN = ("authorization", "host")
 _ALWAYS = {"accept-encoding": "identity", "user-agent": "triton-operator"}
 
 # Below this level urllib3 logs URLs, whose queries may be signed.
@@ -67,7 +71,13 @@ class HttpResponse:
         self.status, self.url = response.status, url
         self.headers = {name.lower(): value for name, value in response.headers.itermerged()}
         self._response, self._abort = response, abort
+        self.onward: str | None = None
+        """The target of a redirect that was checked but not followed."""
         abort.wakers.add(response.shutdown)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status in (200, 206)
 
     def read(self, size: int) -> bytes:
         """Returns `size` bytes of the body, fewer at its end, and none once it is exhausted."""
@@ -88,7 +98,7 @@ class HttpResponse:
         return json.loads(self.document())
 
     def require_success(self, code_header: str = "") -> Self:
-        if self.status not in (200, 206):
+        if not self.succeeded:
             self.close()
             raise HttpError(self.status, self.headers.get(code_header, ""))
         return self
@@ -113,6 +123,10 @@ class Client:
         self._subject, self._for_download = subject, for_download
         self._pools: dict[str, urllib3.HTTPConnectionPool] = {}
         self._redirect_targets: dict[str, str] = {}
+        self.date: str | None = None
+        """The Date header of the last reply, which shows the store's clock."""
+        self.signs_each_range = False
+        """Whether each range has turned out to need a redirect of its own, which makes many ranges costly."""
 
     def request(
         self, method: str, url: str, headers: Mapping[str, str], body: Any = None, *, extra_seconds: float = 0
@@ -121,6 +135,50 @@ class Client:
 
         `extra_seconds` lengthens the timeout, for a server that is known to work for long before it answers.
         """
+        return self._follow(method, url, headers, body, extra_seconds)
+
+    def get(self, url: str, headers: Mapping[str, str], *, hops: int = 2) -> HttpResponse:
+        """GETs a file. If a range of it is redirected to another host, later ranges go straight there.
+
+        That spares the Hub's rate limit. The Hub signs a redirect for the Range that it was asked with, so the target
+        to keep is asked for without one. `hops` is how many hosts in a row are treated so.
+        """
+        headers = {name.lower(): value for name, value in headers.items()}
+        if "range" not in headers or not hops or self.signs_each_range:
+            return self.request("GET", url, headers)
+
+        def ask(target: str) -> HttpResponse:
+            return self.get(target, _without(headers, *_OF_ONE_ORIGIN), hops=hops - 1)
+
+        if kept := self._redirect_targets.get(url):
+            if (reply := ask(kept)).succeeded:
+                return reply
+            reply.close()  # the signature has expired
+        for_this_range = self._follow("GET", url, headers, within_origin=True)
+        if not for_this_range.onward:
+            return for_this_range
+        with self._follow("GET", url, _without(headers, "range"), within_origin=True) as for_any_range:
+            target = for_any_range.onward
+        if target:
+            if (reply := ask(target)).succeeded:
+                self._redirect_targets[url] = target
+                return reply
+            reply.close()
+        reply = ask(for_this_range.onward)
+        self.signs_each_range |= bool(target) and reply.succeeded
+        return reply
+
+    def _follow(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: Any = None,
+        extra_seconds: float = 0,
+        *,
+        within_origin: bool = False,
+    ) -> HttpResponse:
+        """Follows redirects. With `within_origin`, a redirect to another origin is returned, with its `onward` set."""
         origin, headers = guard.origin_of(url), {name.lower(): value for name, value in headers.items()}
         for _ in range(_MAX_REDIRECTS):
             guard.require_allowed(origin, self.access.allowed_endpoints)
@@ -132,32 +190,20 @@ class Client:
             if (origin := guard.origin_of(url)) != earlier:
                 scheme, _, host = origin.partition("://")
                 guard.require_allowed_bucket(scheme, host, self.access.allowed_hosts)
-                headers = {
-                    name: value for name, value in headers.items() if name not in ("authorization", "host")
-                }
+                if within_origin:
+                    reply.onward = url
+                    return reply
+                headers = _without(headers, *_OF_ONE_ORIGIN)
         raise StallingError(
             Reason.SOURCE_NOT_FOUND, f"{self._subject} redirects in a circle. Check source.uri."
         )
-
-    def get(self, url: str, headers: Mapping[str, str]) -> HttpResponse:
-        """GETs a URL, going straight to its last redirect target while that works, to spare the Hub's rate limit."""
-        if target := self._redirect_targets.get(url):
-            reply = self.request(
-                "GET", target, {k: v for k, v in headers.items() if k.lower() != "authorization"}
-            )
-            if reply.status in (200, 206):
-                return reply
-            reply.close()
-        reply = self.request("GET", url, headers)
-        if guard.origin_of(reply.url) != guard.origin_of(url):
-            self._redirect_targets[url] = reply.url
-        return reply
 
     def send(
         self, method: str, url: str, headers: Mapping[str, str], body: Any = None, extra_seconds: float = 0
     ) -> HttpResponse:
         """Makes one attempt, without following redirects. The caller must have checked that the endpoint is allowed."""
         self.abort.check()
+        rate_limits.require_none(self.access)
         origin, target = guard.origin_of(url), _target(url)
         if origin not in self._pools:
             self._pools[origin] = pools.pool_for(origin, self.access)
@@ -179,23 +225,33 @@ class Client:
                 decode_content=False,
             )
         reply = HttpResponse(response, url, self.abort)
-        if reply.status in _BUSY_STATUSES:
+        self.date = reply.headers.get("date")
+        if busy := self.busy(reply.status, reply.headers):
             reply.close()
-            raise Interrupted(f"it answered {reply.status}")
+            raise busy
         return reply
 
+    def busy(self, status: int, headers: Mapping[str, str], who: str = "it") -> Exception | None:
+        """Returns the error for a reply that means "try again later", or None for any other reply."""
+        if status == 429:
+            return rate_limits.refusal(self.access, headers)
+        return Interrupted(f"{who} answered {status}") if status in _BUSY_STATUSES else None
+
     def retry(self, attempt: Callable[[], T]) -> T:
-        """Repeats a call while it raises Interrupted, and at last raises SourceUnreachable."""
+        """Repeats a call while it is interrupted or briefly limited. At last it raises a TransientError."""
         last_start = time.monotonic() + (STALL_SECONDS * 2.5 if self._for_download else QUERY_SECONDS / 8)
         remaining = iter(TRANSFER_PAUSES if self._for_download else QUERY_PAUSES)
         while True:
             outer = CURRENT.set(self)
             try:
                 return attempt()
-            except Interrupted as cause:
+            except (Interrupted, RateLimited) as cause:
                 self.abort.check()
-                pause = next(remaining, None)
-                if pause is None or time.monotonic() > last_start:
+                pause = next(remaining, None) if time.monotonic() <= last_start else None
+                limited = rate_limits.seconds_left(self.access) if isinstance(cause, RateLimited) else 0
+                if isinstance(cause, RateLimited) and (pause is None or limited > _SHORT_LIMIT_SECONDS):
+                    raise
+                if pause is None:
                     raise TransientError(
                         Reason.SOURCE_UNREACHABLE,
                         f"Cannot read {self._subject} at {self.access.endpoint or 'AWS'}: {cause}. "
@@ -203,7 +259,7 @@ class Client:
                     ) from None
             finally:
                 CURRENT.reset(outer)
-            self.abort.sleep(pause * random.uniform(0.5, 1.5))
+            self.abort.sleep(limited + pause * random.uniform(0.5, 1.5))
 
     def query(self, what: str, attempt: Callable[[], T]) -> T:
         """Retries a call that parses a reply. A reply that cannot be parsed is reported as not being `what`."""
@@ -215,6 +271,10 @@ class Client:
                 raise Interrupted(f"the reply is not {what}") from None
 
         return self.retry(parsed)
+
+
+def _without(headers: Mapping[str, str], *names: str) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name not in names}
 
 
 def _target(url: str) -> str:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -21,8 +21,10 @@ from triton_operator.sources.access import Access, AccessPolicy
 from triton_operator.sources.http import guard
 from triton_operator.sources.http.client import HttpError, HttpResponse, Interrupted
 from triton_operator.sources.http.sessions import Session
+from triton_operator.sources.http.tokens import NO_IDENTITY
 from triton_operator.sources.store import RemoteFile
 from triton_operator.sources.stores import logins
+from triton_operator.sources.stores.azure_identity import Principal, own_principal, service_principal
 from triton_operator.sources.stores.buckets import BucketStore
 
 _READ = logins.picker(
@@ -36,7 +38,6 @@ _EXPECTED = (
     "AZURE_STORAGE_ACCESS_KEY, AZURE_STORAGE_SAS_TOKEN, or AZURE_TENANT_ID, _CLIENT_ID and _CLIENT_SECRET"
 )
 _PRINCIPAL = ("tenant", "client", "secret")
-_SCOPE = "https://storage.azure.com/.default"
 _API_VERSION = "2021-08-06"
 _SAS_LIFE = timedelta(days=1)
 
@@ -48,6 +49,7 @@ class AzureStore(BucketStore):
     """Reads the blobs of one container, with a SAS, an account key or a principal. A key is turned into a SAS."""
 
     permission = "the role Storage Blob Data Reader, or a SAS to read and list"
+    _found_no_identity = False
 
     @classmethod
     def resolve_access(cls, source: Source, secret: Secret | None, policy: AccessPolicy) -> Access:
@@ -89,17 +91,23 @@ class AzureStore(BucketStore):
         headers = {"x-ms-version": _API_VERSION, "If-Match": f'"{file.etag}"', **span}
         if self._principal:
             with _refusals():
-                headers["Authorization"] = f"Bearer {self._principal.get_token(_SCOPE).token}"
+                headers["Authorization"] = f"Bearer {self._principal.get_token().token}"
         url = f"{self._url}/{quote(file.key)}?{query}".removesuffix("?")
         return self.client.request("GET", url, headers).require_success("x-ms-error-code")
 
     def explain(self, refusal: HttpError, name: str) -> ModelError:
         # Azure gives this code to an anonymous reader of a private account.
         closed = refusal.code == "PublicAccessNotPermitted"
-        return super().explain(HttpError(403, refusal.code) if closed else refusal, name)
+        error = super().explain(HttpError(403, refusal.code) if closed else refusal, name)
+        if self._found_no_identity:  # also after a 404, which is how a private container may answer
+            own_principal.cache_clear()
+            error.message += NO_IDENTITY
+        return error
 
     def _file(self, path: str, key: str, blob: BlobProperties) -> RemoteFile:
-        is_folder = (blob.metadata or {}).get("hdi_isfolder") == "true"  # in an account with a hierarchy
+        # Metadata's names ignore case, and tools that are written in Go capitalise this one.
+        metadata = {name.lower(): str(value).lower() for name, value in (blob.metadata or {}).items()}
+        is_folder = metadata.get("hdi_isfolder") == "true"
         md5 = blob.content_settings.content_md5
         return RemoteFile(
             path,
@@ -108,6 +116,7 @@ class AzureStore(BucketStore):
             blob.etag.strip('"'),
             f"md5:{md5.hex()}" if md5 else None,
             self.location_of(key),
+            modified=blob.last_modified.timestamp(),
         )
 
     @cached_property
@@ -135,15 +144,19 @@ class AzureStore(BucketStore):
             raise logins.unusable(f"The account key of {self.access.identity} is not base64.") from None
 
     @cached_property
-    def _principal(self) -> Any:
+    def _principal(self) -> Principal | None:
         if self._sas or self.access.anonymous:
             return None
         login = dict(self.access.login)
-        if login and not all(map(login.get, _PRINCIPAL)):
+        if not login:
+            own = own_principal()
+            self._found_no_identity = own is None
+            return own
+        if not all(map(login.get, _PRINCIPAL)):
             raise logins.unusable(
                 f"{self.access.identity} has only part of a service principal. Set {_EXPECTED}."
             )
-        return _principal(*map(login.get, _PRINCIPAL))
+        return service_principal(*(login[name] for name in _PRINCIPAL))
 
     @cached_property
     def _container(self) -> ContainerClient:
@@ -153,24 +166,6 @@ class AzureStore(BucketStore):
         return ContainerClient(
             account_url, container, credential, transport=transport, retry_total=0, api_version=_API_VERSION
         )
-
-
-@lru_cache(maxsize=64)
-def _principal(tenant: str | None, client: str | None, secret: str | None) -> Any:
-    """Returns a service principal's credential, which caches its token. Given None, the operator's own, if any."""
-    from azure import identity
-
-    if tenant and client and secret:
-        try:
-            return identity.ClientSecretCredential(tenant, client, secret)
-        except ValueError:
-            raise logins.unusable("The service principal's tenant ID is not valid.") from None
-    own = identity.DefaultAzureCredential()
-    try:
-        own.get_token(_SCOPE)
-    except exceptions.ClientAuthenticationError:
-        return None
-    return own
 
 
 @contextmanager

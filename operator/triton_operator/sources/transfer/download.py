@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,9 @@ from triton_operator.repository.files import FILE_MODE, copy_file
 from triton_operator.repository.tree import LocalFile
 from triton_operator.sources.checksums import Checksum
 from triton_operator.sources.store import RemoteFile, Store
+from triton_operator.sources.transfer.parts import read_parts
 from triton_operator.sources.transfer.progress_log import CHECKPOINT_BYTES, Checkpoint, ProgressLog
-from triton_operator.sources.transfer.remote import RemoteObject
+from triton_operator.sources.transfer.remote import RangeIgnored, RemoteObject
 from triton_operator.sources.transfer.workers import WorkItem
 from triton_operator.sources.workdir import write_back
 
@@ -32,6 +33,14 @@ class Transfer:
     """The size and digest of each file that has been verified, by path."""
 
 
+def wrong_sha256(name: str, found: str, pinned: str) -> StallingError:
+    return StallingError(
+        Reason.CHECKSUM_MISMATCH,
+        f"{name} has the SHA-256 {found}, and source.sha256 is {pinned}. "
+        "Upload the right file, or correct source.sha256.",
+    )
+
+
 class Download:
     """The download of one file.
 
@@ -45,7 +54,8 @@ class Download:
         self._path = path
         self._exists = exists
         self._remote = RemoteObject(transfer.store, file)
-        self._abort, self._sha256 = transfer.store.client.abort, transfer.store.source.sha256
+        self._abort = transfer.store.client.abort
+        self._sha256 = transfer.store.source.sha256
         self._count = -(-file.size // PART_SIZE)
         self._lock = threading.Lock()
         self._second_try = False
@@ -72,18 +82,20 @@ class Download:
             os.truncate(self._path, self._file.size)
         else:
             self._remove()
-        if self._count > 1 and self._file.ranged:
-            return [partial(self._get_part, index, known.get(index)) for index in range(self._count)]
         if self._count:
-            with closing(self._remote):
-                return [
-                    task
-                    for index in range(self._count)
-                    for task in self._get_part(index, known.get(index), buffer)
-                ]
+            parts = [partial(self._get_part, index, known.get(index)) for index in range(self._count)]
+            return read_parts(self._remote, parts, self._first_missing(known), buffer)
         with self._open():
             self._choose_checksum()
         return self._finish(buffer)
+
+    def _first_missing(self, known: Mapping[int, Checkpoint]) -> tuple[int, int]:
+        """Returns the first range that no checkpoint covers, which is empty if they cover the whole file."""
+        for index in range(self._count):
+            start, end = self._span(index)
+            if (position := start + (known[index].length if index in known else 0)) < end:
+                return position, end
+        return 0, 0
 
     def _copy(self, local: LocalFile, buffer: memoryview) -> bool:
         try:
@@ -138,7 +150,11 @@ class Download:
                 self._transfer.progress_log.record(self._file, index, position - start, digest.digest())
                 recorded = position
 
-        self._remote.read(position, end, len(buffer), write)
+        try:
+            self._remote.read(position, end, len(buffer), write)
+        except RangeIgnored:  # the part will be read again, and counted then
+            self._transfer.advance(0 if self._second_try else start - position)
+            raise
         return digest.digest()
 
     def _check_in_order(self, descriptor: int, index: int, digest: bytes, buffer: memoryview) -> bool:
@@ -170,6 +186,7 @@ class Download:
             self._checksum = next(self._other_checksums, None)
 
     def _finish(self, buffer: memoryview) -> list[WorkItem]:
+        self._remote.close()
         checksum, pinned = self._checksum, self._sha256
         if (
             not checksum
@@ -189,12 +206,11 @@ class Download:
                 self._second_try = True
                 self._reset()
                 return [partial(self.start, ())]
+        if pinned:
+            raise wrong_sha256(self._remote.name, checksum.digest().hex(), pinned)
         raise StallingError(
             Reason.CHECKSUM_MISMATCH,
-            f"{self._remote.name} has the SHA-256 {checksum.digest().hex()}, and source.sha256 is {pinned}. "
-            "Upload the right file, or correct source.sha256."
-            if pinned
-            else f"{self._remote.name} was downloaded twice and does not match the store's "
+            f"{self._remote.name} was downloaded twice and does not match the store's "
             f"{checksum.algorithm.upper()} checksum. Upload it again, and check any proxy in between.",
         )
 

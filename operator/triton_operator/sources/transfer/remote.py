@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from triton_operator.errors import Reason, TransientError
 from triton_operator.sources.checksums import Checksum
@@ -34,14 +35,33 @@ def changing(uri: str) -> TransientError:
     )
 
 
+class RangeIgnored(Exception):
+    """The server answered one of several parallel reads with the whole file."""
+
+
+@dataclass
+class _Reply:
+    """An open reply, whose body has the file's bytes from `position` up to `end` still to give."""
+
+    body: Body
+    close: Callable[[], None]
+    position: int
+    end: int
+
+
 class RemoteObject:
-    """Reads one file of a listing, with retries. If the file has changed since, it raises SourceChanging."""
+    """Reads one file of a listing, with retries. If the file has changed since, it raises SourceChanging.
+
+    Any server may answer a range with the whole file, and a cache may do so for some requests only. So there are two
+    ways to read. In parallel, each read has a reply of its own. In order, one reply serves read after read.
+    """
 
     def __init__(self, store: Store, file: RemoteFile) -> None:
         self._store, self._file = store, file
         self._headers: Mapping[str, str] | None = None
-        # If the server has no ranges, a single response stays open from one part to the next.
-        self._kept, self._stream, self._streamed = ExitStack(), list[Body](), 0
+        self._lock = threading.Lock()
+        self._kept: _Reply | None = None
+        self._parallel = self._ignored = False
 
     @property
     def name(self) -> str:
@@ -51,6 +71,28 @@ class RemoteObject:
         with self._explained():
             yield from self._store.checksums(self._file, self._headers)
 
+    def try_parallel(self, start: int, end: int) -> bool:
+        """Asks for the first range that is needed, and says whether reads may now run in parallel.
+
+        The reply is kept for the read of that range. With an empty range nothing is asked, and ranges are assumed.
+        """
+        self.close()
+        if not self._file.ranged:
+            return False
+        if start < end:
+            with self._explained():
+                self._kept = self._store.client.retry(lambda: self._open(start, end))
+            if (self._kept.position, self._kept.end) != (start, end):
+                return False
+        self._parallel = not self._store.client.signs_each_range
+        return self._parallel
+
+    def close(self) -> None:
+        """Closes any reply that was kept. Any further reads must come one at a time and in the order of the file."""
+        if self._kept:
+            self._kept.close()
+        self._kept, self._parallel, self._ignored = None, False, False
+
     def read(self, start: int, end: int, block_size: int, sink: Callable[[bytes], None]) -> None:
         """Passes each byte of a range to `sink` once, in order. After a broken connection it resumes at that byte."""
         position = start
@@ -59,9 +101,7 @@ class RemoteObject:
             nonlocal position, block_size
             begun = position
             try:
-                with (
-                    self._open(position, end) if self._file.ranged else self._continued(position, end) as body
-                ):
+                with self._reply_at(position, end) as body:
                     while position < end:
                         block = self._take(body, min(block_size, end - position))
                         sink(block)
@@ -78,10 +118,6 @@ class RemoteObject:
             while position < end:
                 self._store.client.retry(attempt)
 
-    def close(self) -> None:
-        self._kept.close()
-        self._stream, self._streamed = [], 0
-
     def _take(self, body: Body, size: int) -> bytes:
         if not (block := body.read(size)):
             raise Interrupted("the reply was cut short")
@@ -90,32 +126,63 @@ class RemoteObject:
         return block
 
     @contextmanager
-    def _open(self, start: int, end: int) -> Iterator[Body]:
+    def _reply_at(self, start: int, end: int) -> Iterator[Body]:
+        """Yields a body whose next bytes are those of a range. If more follow them, it is kept for the next read."""
+        reply = self._take_kept(start, end) or self._ask(start, end)
+        try:
+            while reply.position < start:
+                reply.position += len(self._take(reply.body, min(start - reply.position, _PROGRESS)))
+            yield reply.body
+        except BaseException:
+            reply.close()
+            raise
+        if reply.end == end:
+            reply.close()
+        else:
+            reply.position, self._kept = end, reply
+
+    def _take_kept(self, start: int, end: int) -> _Reply | None:
+        with self._lock:
+            reply = self._kept
+            if reply and reply.position <= start and end <= reply.end:
+                self._kept = None
+                return reply
+        return None
+
+    def _ask(self, start: int, end: int) -> _Reply:
+        if not self._parallel:
+            self.close()
+            return self._open(start if self._file.ranged else 0, self._file.size)
+        if not self._ignored:
+            reply = self._open(start, end)
+            if (reply.position, reply.end) == (start, end):
+                return reply
+            reply.close()
+            self._ignored = True
+        raise RangeIgnored
+
+    def _open(self, start: int, end: int) -> _Reply:
+        """Makes one request for a range. The reply has that range, or else the whole file."""
         file = self._file
         whole = end - start == file.size
-        with self._store.open(file, {} if whole else {"Range": f"bytes={start}-{end - 1}"}) as body:
+        with ExitStack() as opened:
+            span = {} if whole else {"Range": f"bytes={start}-{end - 1}"}
+            body = opened.enter_context(self._store.open(file, span))
             if not self._store.is_same(file, body.headers):
                 raise changing(self.name)
+            has_full_size = body.headers.get("content-length", str(file.size)) == str(file.size)
             if whole:
                 self._headers = body.headers
-                if body.headers.get("content-length", str(end)) != str(end):
+                if not has_full_size:
                     raise Interrupted(f"it sent {file.path!r} with another size than it listed")
+            elif has_full_size and body.headers.get("content-range") in (
+                None,
+                f"bytes 0-{file.size - 1}/{file.size}",
+            ):
+                start, end = 0, file.size
             elif body.headers.get("content-range") != f"bytes {start}-{end - 1}/{file.size}":
                 raise Interrupted(f"it did not send the range of {file.path!r} that was asked for")
-            yield body
-
-    @contextmanager
-    def _continued(self, start: int, end: int) -> Iterator[Body]:
-        try:
-            if not self._stream:
-                self._stream.append(self._kept.enter_context(self._open(0, self._file.size)))
-            while self._streamed < start:
-                self._streamed += len(self._take(self._stream[0], min(start - self._streamed, _PROGRESS)))
-            yield self._stream[0]
-            self._streamed = end
-        except BaseException:
-            self.close()
-            raise
+            return _Reply(body, opened.pop_all().close, start, end)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

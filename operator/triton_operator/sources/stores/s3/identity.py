@@ -19,7 +19,7 @@ from botocore.httpsession import DEFAULT_CA_BUNDLE
 
 from triton_operator.errors import Reason, StallingError, TransientError
 from triton_operator.sources.access import Access
-from triton_operator.sources.http import guard, pools
+from triton_operator.sources.http import guard, pools, rate_limits
 
 # Below this level botocore logs signed requests and the replies of STS.
 logging.getLogger("botocore").setLevel(logging.ERROR)
@@ -40,6 +40,7 @@ def current_keys(access: Access) -> Keys | None:
             if access.anonymous
             else (access.access_key or "", access.secret_key or "", access.session_token)
         )
+    rate_limits.require_none(access)
     with _explained(access):
         keys = _credentials(access).get_frozen_credentials()
     return keys.access_key or "", keys.secret_key or "", keys.token
@@ -60,7 +61,17 @@ def _is_renewable(access: Access) -> bool:
 def _session() -> botocore.session.Session:
     session = botocore.session.Session()
     session.set_default_client_config(_QUICK)
+    session.register("before-parse.sts", _refuse_429)
     return session
+
+
+def _refuse_429(**event: Any) -> None:
+    """Raises a 429 before botocore fails to parse its body, which a gateway in front of STS may have written."""
+    response = event["response_dict"]
+    if response["status_code"] == 429:
+        headers = {name.lower(): value for name, value in response["headers"].items()}
+        reply: Any = {"ResponseMetadata": {"HTTPStatusCode": 429, "HTTPHeaders": headers}}
+        raise exceptions.ClientError(reply, "STS")
 
 
 @lru_cache(maxsize=256)
@@ -134,7 +145,10 @@ def _explained(access: Access) -> Iterator[None]:
         ) from None
     except exceptions.ClientError as error:
         code = re.sub(r"\W", "", error.response.get("Error", {}).get("Code") or "")[:64]
-        if error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500 or "Throttl" in code:
+        reply = error.response["ResponseMetadata"]
+        if reply["HTTPStatusCode"] == 429 or "Throttl" in code:
+            raise rate_limits.refusal(access, reply["HTTPHeaders"]) from None
+        if reply["HTTPStatusCode"] >= 500 or code == "IDPCommunicationError":
             raise TransientError(Reason.SOURCE_UNREACHABLE, f"{failure}: STS answered {code}.") from None
         raise StallingError(
             Reason.ACCESS_DENIED,
