@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import joblib
 import numpy as np
@@ -11,13 +12,15 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from dev.running import COMMAND
-from dev.samples import ask, model_manifest, offset, python_scaler, torchscript_scaler
+from dev.samples import ask, ensemble_around, model_manifest, offset, python_scaler, torchscript_scaler
 from tests.support import checkpoints
 from tests.support.models import contents, message, reason, snapshot, versions_on_disk
 from tests.support.replicas import fed, fleet
 from tests.support.signing import OTHER, RELEASE, VERIFY, trust, trust_everywhere, without
 from tests.support.sources import noise, tar_of
 from tests.support.stores import shelves
+from triton_operator.prepare.executor import LocalExecutor
+from triton_operator.prepare.job.audit import audit
 from triton_operator.sources.fetch import downloaded_bytes
 
 __all__ = ["fed", "fleet", "shelves"]
@@ -147,6 +150,39 @@ def test_an_approval_does_not_release_a_candidate_whose_key_is_withdrawn_or_unkn
     trust(pipeline, other=OTHER)
     assert_refused(pipeline.again("m"), "not trusted")
     assert not (pipeline.repository / "m").exists()
+
+
+def test_a_fresh_upload_is_pulled_at_once_if_it_is_whole_and_is_not_refused_before_that(pipeline):
+    pipeline.settle = 3600
+    pipeline.restart()
+    pipeline.runtime.debounce.min_age = 3600  # so that the files stay fresh on a slow machine
+    uri = pipeline.upload("m", without(RELEASE.sign(MODEL), "weights.bin"))
+    assert reason(apply(pipeline, uri)) == "SourceChanging"
+    pipeline.upload("m", MODEL)
+    assert reason(pipeline.again("m")) == "Succeeded"
+
+
+def test_an_ensemble_needs_a_signature_only_if_it_has_a_source(pipeline):
+    trust_everywhere(pipeline, release=RELEASE)
+    pipeline.publish("m", put(pipeline, MODEL))
+    inline = pipeline.publish("e", None, config=ensemble_around("m"))
+    assert (inline.condition("Verified"), pipeline.again("e")) == (None, inline)
+
+    config = (pipeline.repository / "e/config.pbtxt").read_bytes().replace(b'"e"', b'"f"')
+    files = RELEASE.sign({"config.pbtxt": config}) | {"1/": b""}
+    assert_refused(pipeline.apply("f", pipeline.upload("f", without(files, "model.sig"))), "has no model.sig")
+    assert pipeline.publish("f", pipeline.upload("f", files)).holds("Verified")
+
+
+def test_a_jobs_result_must_name_a_trusted_key(pipeline):
+    class Executor(LocalExecutor):
+        def prepare(self, request, access, progress, waiting, cancel):
+            unverified = super().prepare(replace(request, trust=None), access, progress, waiting, cancel)
+            return audit(request, unverified, cancel)
+
+    pipeline.runtime = replace(pipeline.runtime, executor=Executor(pipeline.sandbox))
+    status = apply(pipeline, put(pipeline, MODEL))
+    assert (reason(status), "no trusted key" in message(status)) == ("JobFailed", True)
 
 
 def test_a_repair_takes_no_tampered_file_from_the_source(pipeline):
