@@ -14,10 +14,14 @@ from olot.basics import oci_layers_on_top
 from dev.proxy import Fault
 from dev.samples import ask, python_scaler
 from dev.stores.registry import USER, describe
-from tests.support.models import UNTRIED, reason
+from tests.support.models import UNTRIED, message, reason
+from tests.support.signing import RELEASE, VERIFY, trust
 from tests.support.sources import noise, refused, tar_of
 from tests.support.stores import *  # noqa: F403
+from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason
+from triton_operator.limits import Limits
+from triton_operator.sources.saved_listings import SavedListings
 
 IMAGE = "application/vnd.oci.image"
 KIT = "application/vnd.kitops.modelkit"
@@ -38,12 +42,13 @@ def push(shelf, config_type, layers, config=None):
     server.push_manifest(name, config=config, layers=blobs)
 
 
-def push_modelpack(shelf, roles, packing, vendor="cncf"):
-    """Makes a layer of each file, as modctl does. The content of a file is its path."""
+def push_modelpack(shelf, roles, packing, vendor="cncf", files=None):
+    """Makes a layer of each file, as modctl does. Without `files`, the content of a file is its path."""
+    files = files or {path: path.encode() for path in roles}
     layers = [
         (
             f"application/vnd.{vendor}.model.{role}.v1.{packing}",
-            path.encode() if packing == "raw" else PACKINGS[packing](tar_of({path: path.encode()})),
+            files[path] if packing == "raw" else PACKINGS[packing](tar_of({path: files[path]})),
             {f"org.{vendor}.model.filepath": path},
         )
         for path, role in roles.items()
@@ -152,6 +157,28 @@ def test_of_a_packed_project_the_models_folder_is_taken(shelves, packing):
     assert set(shelf.pull()) == {"net/a.json", "1/model.plan"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("packing", "folder"), [("raw", ""), ("tar+zstd", "net/")])
+def test_a_signed_modelpack_is_verified_with_its_dataset(pipeline, shelves, packing, folder):
+    shelf = shelves("oci artifact")
+    pipeline.credentials = shelf.secret
+    trust(pipeline, release=RELEASE)
+    signed = RELEASE.sign(python_scaler(2) | {"weights.bin": b"w", "train.csv": b"1"})
+
+    def after(files):
+        files = {folder + path: content for path, content in files.items()}
+        roles = dict.fromkeys(files, "code") | {
+            f"{folder}weights.bin": "weight",
+            f"{folder}train.csv": "dataset",
+        }
+        push_modelpack(shelf, roles, packing, files=files)
+        return pipeline.apply("m", shelf.uri, source=VERIFY)
+
+    tampered = after(signed | {"weights.bin": b"x"})
+    assert (reason(tampered), "weights.bin" in message(tampered)) == ("SignatureInvalid", True)
+    assert reason(after(signed)) == "Succeeded"
+
+
 def test_a_modelkit_is_pulled_whole_or_refused(shelves):
     shelf, config = shelves("oci artifact"), f"{KIT}.config.v1+json"
 
@@ -254,3 +281,19 @@ def test_a_served_digest_or_commit_is_asked_for_again_only_to_repair_it(pipeline
     assert not (pipeline.repository / "m/2/weights.bin").exists()
     pipeline.delete("m")
     assert not saved.parent.exists()
+
+
+def test_a_saved_listing_is_not_for_another_resource_nor_for_a_requested_check(shelves, tmp_path):
+    shelf = shelves("hf")
+    source, access, listing = shelf.listing(uri=f"{shelf.uri}@{shelf.put({'a': b'a'})}")
+
+    def listed(owner, refresh=False):
+        saved = SavedListings(tmp_path / "listings", owner, refresh)
+        return saved.list_source("source", source, access, Limits(), Cancellation())
+
+    assert listed("a/m") == listing
+    shelf.server.token = "hf_replaced"
+    assert listed("a/m") == listing
+    for owner, refresh in (("b/m", False), ("a/m", True)):
+        with refused(Reason.ACCESS_DENIED):
+            listed(owner, refresh)
