@@ -51,17 +51,15 @@ class Job:
         command, peaks, done = self._command(tool), [0.0], threading.Event()
 
         def watch() -> None:
-            # Not ru_maxrss, which starts from this process's own size.
             while not done.wait(0.02):
                 with suppress(OSError, IndexError):
-                    status = Path(f"/proc/{child.pid}/status").read_text()
-                    peaks.append(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6)
+                    peaks.append(peak_mb(child.pid))
                 if kill_when and kill_when():
                     child.kill()
 
         with tempfile.TemporaryFile("w+") as log:
             before, started = os.times(), time.perf_counter()
-            child = subprocess.Popen(command, env=self._environment(), stdout=log, stderr=log)
+            child = subprocess.Popen(command, env=self.environment(), stdout=log, stderr=log)
             threading.Thread(target=watch, daemon=True).start()
             code = child.wait()
             done.set()
@@ -109,17 +107,28 @@ class Job:
         if tool == KSERVE:
             script = "import sys; from kserve_storage import Storage; Storage.download(*sys.argv[1:])"
             return [kserve_python(), "-c", script, f"{self.uri}/", self.target]
-        manifest = self.target.with_name("model.json")
-        spec = {"source": {"uri": f"{self.uri}/"}, "format": "other", "config": {"backend": "bench"}}
-        resource = {"apiVersion": "triton-operator.dev/v1alpha1", "kind": "TritonModel"}
-        manifest.write_text(json.dumps(resource | {"metadata": {"name": "bench"}, "spec": spec}))
-        return [Path(sys.executable).with_name(OURS), "sync", "-f", manifest, "--volume", self.target]
+        file = self.target.with_name("model.json")
+        file.write_text(json.dumps(manifest("bench", self.uri)))
+        return [Path(sys.executable).with_name(OURS), "sync", "-f", file, "--volume", self.target]
 
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         """Nothing of the developer's own cloud."""
         unset = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "RCLONE_CONFIG"), os.devnull)
         own = {"AWS_ENDPOINT_URL": self.endpoint, "AWS_EC2_METADATA_DISABLED": "true"}
         return {"PATH": os.environ["PATH"]} | unset | self.minio.environment() | own
+
+
+def manifest(name: str, uri: str) -> dict[str, object]:
+    """Returns a resource whose prefix is pulled and published as it is, with no inspection."""
+    spec = {"source": {"uri": f"{uri}/"}, "format": "other", "config": {"backend": "bench"}}
+    resource = {"apiVersion": "triton-operator.dev/v1alpha1", "kind": "TritonModel"}
+    return resource | {"metadata": {"name": name}, "spec": spec}
+
+
+def peak_mb(pid: int) -> float:
+    """Returns a live process's peak resident memory. Its ru_maxrss would start from its parent's size."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
 def kserve_python() -> Path:
