@@ -10,6 +10,7 @@ from dev.process import wait_until
 from dev.proxy import Fault
 from dev.samples import python_scaler, torchscript_scaler
 from tests.support.models import leftovers, message
+from tests.support.pinned import DIGEST, PINNED
 from triton_operator.modelconfig import parse
 from triton_operator.sources.http.client import STALL_SECONDS
 
@@ -115,6 +116,14 @@ def test_jobs_are_bounded_and_cancelled_and_staging_outlasts_the_pod(site):
     site.ready("second", 1)
     assert (site.repository / "second/1/model.py").read_bytes() == python_scaler(3)["model.py"]
     assert (site.node.most_at_once, len(site.node.started), leftovers(site.volume)) == (1, 3, [])
+
+
+def test_a_job_takes_only_the_pinned_files(site):
+    site.start(executor="job")
+    site.apply("m", site.upload("m", PINNED), source={"digest": DIGEST})
+    assert site.ready("m").source_digest == DIGEST
+    site.apply("m", site.upload("other", PINNED | {"Z.txt": b"z"}), source={"digest": DIGEST})
+    assert site.refused("m", "DigestMismatch").source_digest == DIGEST
 
 
 @pytest.mark.parametrize(

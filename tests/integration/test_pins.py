@@ -13,6 +13,8 @@ from tests.support.models import contents, message, reason, snapshot
 from tests.support.pinned import DIGEST, PINNED
 from tests.support.sources import zip_of
 from triton_operator.api.resource import TritonModel
+from triton_operator.reconcile.alias_rollback import with_alias_rollback
+from triton_operator.sources.listing import Listing
 
 OTHER = "blake3:" + "0" * 64
 
@@ -72,6 +74,18 @@ def test_a_rollback_overrides_the_pin_and_shows_the_restored_digest(pipeline):
     second = pipeline.publish("m", uri).source_digest
     assert pipeline.publish("m", uri, rollbackTo=1, **pin(second)).source_digest == DIGEST != second
     assert pipeline.publish("m", uri, **pin(second)).source_digest == second
+
+
+def test_an_alias_that_is_moved_back_does_not_override_the_pin(pipeline):
+    first = pipeline.publish("m", pipeline.upload("v1", python_scaler(1)))
+    second = pipeline.publish("m", pipeline.upload("v2", python_scaler(2)))
+    record, moved_back = (
+        pipeline.runtime.volume.store("m").read(),
+        Listing((), (), False, first.source_revision),
+    )
+    for digest, revision in ((None, 1), (first.source_digest, 1), (second.source_digest, None)):
+        pipeline.declare("m", "models:/m@champion", **pin(digest))
+        assert with_alias_rollback(pipeline.resources["m"], record, moved_back).spec.rollback_to == revision
 
 
 def test_nothing_opens_a_checkpoint_that_is_not_the_pinned_one(pipeline):

@@ -143,7 +143,7 @@ def list_with(
 def _age(files: list[RemoteFile], store: Store) -> float:
     """Returns the age of the newest file by the store's own clock, since ours may differ. An unknown age is 0."""
     try:
-        now = parsedate_to_datetime(getattr(store.client, "date", None) or "").timestamp()
+        now = parsedate_to_datetime(store.client.date or "").timestamp()
     except ValueError:
         return 0
     return max(0, min(0 if file.modified is None else now - file.modified for file in files))
