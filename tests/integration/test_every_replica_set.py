@@ -86,6 +86,7 @@ def test_without_a_trial_only_the_canary_meets_a_bad_change(fleet):
     assert fleet.events == ["RolledOut", "RolledBack", "RolledOut", "VersionRemoved"]
 
 
+@pytest.mark.slow
 def test_a_model_whose_process_dies_is_reported_and_restarted_with_its_ensemble_intact(fleet):
     pod = fleet.pod("a")
     fleet.publish("m", scaler(fleet, 2), tests=expecting(2))
@@ -100,6 +101,7 @@ def test_a_model_whose_process_dies_is_reported_and_restarted_with_its_ensemble_
     assert fleet.events.count("ProcessDied") == 2
 
 
+@pytest.mark.slow
 def test_a_text_model_is_restarted_whichever_of_its_processes_dies(fleet, tmp_path):
     from tests.support.checkpoints import TEXT, model_of, saved, texts, tokeniser
 

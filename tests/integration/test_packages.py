@@ -33,6 +33,7 @@ def wheels(root):
     return {inode for inode, content in files_below(root) if content.startswith(b"PK\3\4")}
 
 
+@pytest.mark.slow
 def test_packages_are_resolved_once_shared_and_kept_for_restarts_new_replicas_and_rollbacks(index, fleet):
     pod = fleet.pod("a")
     use_index(fleet, index)
@@ -118,6 +119,7 @@ def test_a_lost_wheel_comes_back_at_its_recorded_version_and_only_with_its_conte
     assert "the index now has another file for that version" in message(pipeline.again("m"))
 
 
+@pytest.mark.slow
 def test_models_that_are_applied_together_share_a_wheel_which_a_pod_keeps_only_while_it_is_in_use(
     index, pipeline, served, tmp_path
 ):
