@@ -128,9 +128,8 @@ def prepare(
             ).run()
     verifier = Verifier(source, access, listing, request.trust, store.staging / "signature", cancel)
     wanted = verifier.wanted()
-    if (
-        not source.digest
-    ):  # nothing may open the files of a pinned source until all are known to be the right ones
+    # Nothing may open the files of a pinned source until all are known to be the right ones.
+    if not source.digest:
         converter.screen(wanted, access, verifier.verify_some)
     tree = fetch(
         source,

@@ -128,14 +128,7 @@ def suspended(resource: TritonModel) -> Status:
             _condition(resource, "Ready", _State(False, "Suspended", "spec.suspend is true.")),
             *(each for each in conditions if each.type != "Ready"),
         ]
-    return resource.status.model_copy(
-        update={
-            "observed_generation": resource.metadata.generation,
-            "conditions": conditions,
-            "progress": None,
-            "retrying_since": None,
-        }
-    )
+    return _with_conditions(resource, conditions, None)
 
 
 def blocked(resource: TritonModel, error: ModelError) -> Status:
@@ -147,6 +140,11 @@ def blocked(resource: TritonModel, error: ModelError) -> Status:
         *(_condition(resource, kind, state) for kind, state in states.items()),
         *(old for old in resource.status.conditions if old.type not in ("Ready", "Stalled", "Reconciling")),
     ]
+    return _with_conditions(resource, conditions, since)
+
+
+def _with_conditions(resource: TritonModel, conditions: list[Condition], since: str | None) -> Status:
+    """Returns the resource's status with new conditions and no progress. `since` is when its failures began."""
     return resource.status.model_copy(
         update={
             "observed_generation": resource.metadata.generation,

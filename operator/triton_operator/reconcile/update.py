@@ -200,9 +200,8 @@ def _stage(
         try:
             return restore(env.store, wanted, seen.current, seen.drift.damaged, env.cancel)
         except StallingError:
-            if (
-                not seen.listing
-            ):  # after an alias was moved back, the source has the files that the volume lost
+            # After an alias was moved back, the source has the files that the volume lost.
+            if not seen.listing:
                 raise
     status.show(Activity("Preparing", "Pulling and checking the model."))
     return env.runtime.executor.prepare(

@@ -52,9 +52,8 @@ class JobExecutor:
         waiting: Callable[[str], None],
         cancel: Cancellation,
     ) -> Prepared:
-        if (
-            access is None or request.listing is None
-        ):  # An ensemble without a source has no model to pull or run.
+        # An ensemble without a source has no model to pull or run.
+        if access is None or request.listing is None:
             self.release(request.store)
             return self._local.prepare(request, access, progress, waiting, cancel)
         folder = request.store.job

@@ -20,6 +20,8 @@ PACKAGE_INDEX = "package-index"
 
 @dataclass(frozen=True)
 class JobRequest:
+    """What a Job is to prepare, and the release that the operator expects it to run."""
+
     request: PrepareRequest
     sandbox: SandboxMode
     release: str
@@ -27,6 +29,8 @@ class JobRequest:
 
 @dataclass(frozen=True)
 class JobReport:
+    """What a Job prepared, or else why it failed."""
+
     prepared: Prepared | None = None
     reason: Reason = Reason.JOB_FAILED
     message: str = ""
