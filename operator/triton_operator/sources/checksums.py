@@ -20,6 +20,8 @@ class _Hash(Protocol):
 
 
 class _Crc:
+    """A CRC with the interface of hashlib."""
+
     def __init__(self, algorithm: str) -> None:
         self._function, self._width = _CRCS[algorithm]
         self._value = 0

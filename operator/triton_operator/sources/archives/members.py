@@ -24,6 +24,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 @dataclass(frozen=True, slots=True)
 class Member:
+    """One entry of an archive. `target` is where a link points."""
+
     index: int
     name: str
     kind: Kind
@@ -33,6 +35,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Extraction:
+    """The files and the folders that unpacking an archive will write."""
+
     files: dict[str, Member]
     """For each path to write, the member that holds its bytes. Links are already resolved."""
     folders: tuple[str, ...]

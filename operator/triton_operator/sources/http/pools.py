@@ -25,6 +25,8 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTP
 
 
 class _Guarded(HTTPConnection):
+    """A connection that refuses link-local addresses, before and after it connects."""
+
     def _new_conn(self) -> socket.socket:
         refuse_link_local(self.host)
         link = super()._new_conn()

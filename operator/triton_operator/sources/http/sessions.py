@@ -10,6 +10,8 @@ from triton_operator.sources.http.client import Client
 
 
 class Session(requests.Session):
+    """A session for libraries that use requests, which sends through our Client."""
+
     def __init__(self, client: Client) -> None:
         super().__init__()
         self.trust_env = False  # otherwise requests would add the operator's .netrc

@@ -22,6 +22,8 @@ _HASH_OF_CURVE = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "s
 
 @dataclass(frozen=True)
 class TrustedKey:
+    """A public key whose signatures are accepted."""
+
     name: str
     """The name of the key's file, or of its entry in a Secret."""
     pem: str

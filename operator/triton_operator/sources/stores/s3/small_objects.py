@@ -29,6 +29,8 @@ _MANY = 32
 
 
 class BufferedObject(io.BytesIO):
+    """An object's headers and bytes, as the AWS Common Runtime delivers them."""
+
     headers: dict[str, str]
 
     def take_headers(self, headers: list[tuple[str, str]], **_: object) -> None:
