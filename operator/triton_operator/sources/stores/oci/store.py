@@ -49,7 +49,6 @@ class OciStore(Store):
     immutable = True
     permission = "the right to pull it"
     _authorization: str | None = None
-    _manifest: tuple[str, Any] | None = None
 
     @classmethod
     def resolve_access(cls, source: Source, secret: Secret | None, policy: AccessPolicy) -> Access:
@@ -90,11 +89,6 @@ class OciStore(Store):
         uri = _parse(self.source)
         return uri["digest"] or uri["tag"] or "latest"
 
-    def _named_manifest(self) -> tuple[str, Any]:
-        """Returns the digest and the content of the manifest that the URI names, which is fetched only once."""
-        self._manifest = self._manifest or self._document("manifests", self._reference)
-        return self._manifest
-
     def _digest_of_tag(self) -> str:
         """Asks with a HEAD, which Docker Hub does not count as a pull. A registry that names no digest gets a GET."""
         try:
@@ -106,10 +100,10 @@ class OciStore(Store):
             reply.document()
             if manifests.DIGEST.fullmatch(digest := reply.headers.get("docker-content-digest", "")):
                 return digest
-        return self._named_manifest()[0]
+        return self._document("manifests", self._reference)[0]
 
     def _resolve(self) -> Resolved:
-        digest, manifest = self._named_manifest()
+        digest, manifest = self._document("manifests", self._reference)
         if "manifests" in manifest:
             _, manifest = self._document("manifests", manifests.preferred_image(manifest))
         found = manifests.files_of(manifest, self.source, lambda config: self._document("blobs", config)[1])
