@@ -86,10 +86,10 @@ def test_a_rate_limit_that_a_job_meets_holds_for_the_operator_and_its_other_mode
     site.proxy.inject(Fault(429, reply_headers={"retry-after": "3000"}), when=lambda asked: asked.is_download)
     site.start(executor="job")
     site.apply("first", site.upload("first", python_scaler(1)))
-    site.until("first", lambda status: "rate limit" in message(status))
+    site.until("first", lambda status: status.condition("Ready") and "rate limit" in message(status))
     asked = len(site.proxy.requests)
     site.apply("second", site.upload("second", python_scaler(2)))
-    site.until("second", lambda status: "rate limit" in message(status))
+    site.until("second", lambda status: status.condition("Ready") and "rate limit" in message(status))
     assert (len(site.proxy.requests), len(site.node.started)) == (asked, 1)
 
 

@@ -1,9 +1,11 @@
 """What holds for every store."""
 
+import itertools
 import json
 import logging
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -19,6 +21,7 @@ from tests.support.stores import *  # noqa: F403
 from tests.support.stores import KINDS
 from triton_operator.errors import Reason
 from triton_operator.limits import MIB
+from triton_operator.repository.digest import PART_SIZE
 from triton_operator.sources.access import AccessPolicy
 from triton_operator.sources.fetch import downloaded_bytes
 
@@ -154,3 +157,65 @@ def test_a_server_that_is_not_the_store_is_never_an_empty_source_or_a_crash(shel
         shelf.proxy.inject(fault)
         with refused(Reason.SOURCE_UNREACHABLE):
             shelf.listing()
+
+
+WHOLE = Fault(request_headers={"range": None})
+PARTS = {"weights.bin": noise(3 * PART_SIZE + 5000)}
+
+
+def is_range(asked):
+    """The first bytes that a web server is asked for belong to the listing."""
+    return asked.headers.get("range", "bytes=0-511") != "bytes=0-511"
+
+
+@pytest.mark.slow
+def test_a_cache_that_answers_ranges_with_the_whole_file_sends_it_about_once(shelf):
+    shelf.put(PARTS)
+    if shelf.uri.startswith("s3:"):
+        # A signature covers the Range header, so the proxy can drop it only from anonymous reads.
+        bucket, shelf.secret = shelf.server, {"anonymous": "true"}
+        public = {
+            "Effect": "Allow",
+            "Principal": "*",
+            "Action": "s3:*",
+            "Resource": f"arn:aws:s3:::{bucket.name}*",
+        }
+        bucket.client.put_bucket_policy(
+            Bucket=bucket.name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [public]})
+        )
+    size = shelf.listing()[2].size
+
+    def pull(answer):
+        """Returns how many times the file was read. `answer` gives the fault for the nth request for a range."""
+        numbers, before = itertools.count(), downloaded_bytes()
+        shelf.proxy.requests.clear()
+        shelf.proxy.hook = lambda asked: answer(next(numbers)) if is_range(asked) else None
+        assert shelf.pull() == PARTS
+        return round((downloaded_bytes() - before) / size, 1)
+
+    # The Hub's redirect and a registry's challenge may come before the request that counts.
+    assert pull(lambda number: WHOLE) == 1
+    assert sum(asked.bytes_sent > MIB for asked in shelf.proxy.requests) == 1
+    first = sum(map(is_range, shelf.proxy.requests))
+    assert first <= 2
+    assert pull(lambda number: WHOLE if number < first else None) == 1
+    assert pull(lambda number: None if number < first else WHOLE) == 1.3
+    cut = replace(WHOLE, truncate_after=2 * PART_SIZE)
+    assert pull(lambda number: cut if number < first else None) == 1
+    assert pull(lambda number: cut if number < first else WHOLE) == 1.7
+
+
+def test_a_rate_limit_is_waited_out_by_every_source_of_that_login_and_no_other(shelf, clock):
+    shelf.put(SMALL)
+    headers = {"ratelimit": '"api";r=0;t=120', "ratelimit-policy": '"fixed window";"api";q=500;w=300'}
+    shelf.proxy.inject(Fault(429, reply_headers=headers), times=1)
+    for fields in ({}, {"exclude": ["other"]}):
+        with refused(Reason.SOURCE_RATE_LIMITED, "500 api requests in 300 s", "token"):
+            shelf.pull(**fields)
+        clock.skip(50)
+    assert len(shelf.proxy.requests) == 1
+
+    with refused(Reason.ACCESS_DENIED):
+        replace(shelf, secret=shelf.wrong_secret).pull()
+    clock.skip(21)
+    assert shelf.pull() == SMALL

@@ -102,7 +102,13 @@ class Converter:
             if file.size <= MAX_SETTINGS_BYTES
         ]
         root = fetch_some(
-            self.spec.source, access, listing, small, self.store.staging / "settings", self.cancel
+            self.spec.source,
+            access,
+            listing,
+            small,
+            self.store.staging / "settings",
+            self.limits.max_unpacked_bytes,
+            self.cancel,
         )
         verify(root, [file.path for file in small])
         recipe = choice.folder_recipe(root, names, self.spec)

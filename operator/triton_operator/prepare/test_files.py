@@ -36,7 +36,9 @@ def pull_test_files(
             raise test.too_large()
         folder = store.staging / "test-file"
         store.discard(folder)
-        root = fetch_some(spec.source_of(uri), access.for_file(uri), listing, listing.files, folder, cancel)
+        root = fetch_some(
+            spec.source_of(uri), access.for_file(uri), listing, listing.files, folder, MAX_FILE_BYTES, cancel
+        )
         _keep(test, root / listing.files[0].path, cancel)
 
 

@@ -98,7 +98,9 @@ class Verifier:
         sizes = {file.path: file.size for file in self.listing.files}
         self._require_signature(sizes, single=False)
         signature = [file for file in self.listing.files if file.path == SIGNATURE]
-        root = fetch_some(self.source, self.access, self.listing, signature, self.workdir, self.cancel)
+        root = fetch_some(
+            self.source, self.access, self.listing, signature, self.workdir, _MAX_SIGNATURE_BYTES, self.cancel
+        )
         return self._cover(root / SIGNATURE, sizes)
 
     def _require_signature(self, sizes: dict[str, int], single: bool) -> None:

@@ -123,7 +123,7 @@ def _download(env: Environment, settings: Evaluation, view: DataView, folder: Pa
             Reason.LIMIT_EXCEEDED,
             f"The evaluation's data {settings.shown} has more than {_MAX_BYTES // GIB} GiB. Use a sample of it.",
         )
-    root = fetch_some(view.source, view.access, view.listing, found, folder, env.cancel)
+    root = fetch_some(view.source, view.access, view.listing, found, folder, _MAX_BYTES, env.cancel)
     verifier.verify_some(root, [found[0].path])
     return root / found[0].path
 

@@ -22,6 +22,7 @@ from triton_operator.sources.registry import open_store
 from triton_operator.sources.store import RemoteFile, Store
 from triton_operator.sources.transfer import workers
 from triton_operator.sources.transfer.download import Download, Transfer
+from triton_operator.sources.transfer.gzipped import inflate_all
 from triton_operator.sources.transfer.progress_log import ProgressLog
 from triton_operator.sources.transfer.receipt import is_cheap_to_hash, load_receipt, save_receipt
 from triton_operator.sources.transfer.remote import changing, downloaded_bytes
@@ -68,7 +69,7 @@ def fetch_from(
         _confirm(store, listing, limits, cancel)
         progress(listing.size, listing.size)
         return tree
-    tree = _download(store, listing, workdir, local, progress, cancel)
+    tree = _download(store, listing, workdir, local, limits.max_unpacked_bytes, progress, cancel)
     _confirm(store, listing, limits, cancel)
     if listing.single_object:
         from triton_operator.sources.archives.unpack import unpack
@@ -93,12 +94,16 @@ def fetch_some(
     listing: Listing,
     files: Sequence[RemoteFile],
     workdir: Path,
+    max_bytes: int,
     cancel: Cancellation,
 ) -> Path:
-    """Downloads some files of a listing, without unpacking archives. Returns the folder that holds them."""
+    """Downloads some files of a listing, without unpacking archives. Returns the folder that holds them.
+
+    `max_bytes` bounds their size if they are stored with gzip, since the listing then has the compressed sizes.
+    """
     store = open_store(source, access, listing.revision, for_download=True)
     some = replace(listing, files=tuple(files), folders=())
-    return _download(store, some, workdir, (), lambda done, total: None, cancel).root
+    return _download(store, some, workdir, (), max_bytes, lambda done, total: None, cancel).root
 
 
 def _download(
@@ -106,6 +111,7 @@ def _download(
     listing: Listing,
     workdir: Path,
     local: Sequence[LocalFile],
+    max_bytes: int,
     progress: Callable[[int, int], None],
     cancel: Cancellation,
 ) -> SourceTree:
@@ -149,6 +155,7 @@ def _download(
         transfer.advance(0)
         width = store.workers_for_large_files if total > len(names) * MIB else workers.MAX_WORKERS
         workers.run([begin], width, store.client.abort, cancel)
+    inflate_all(transfer, listing.files, root, max_bytes, cancel)
     return SourceTree(
         root, {name: transfer.entries[name] for name in names}, listing.folders, listing.single_object
     )

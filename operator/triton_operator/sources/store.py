@@ -51,6 +51,8 @@ class RemoteFile:
     layer: Layer | None = None
     modified: float | None = None
     """When the file was uploaded, in seconds since 1970 by the store's clock."""
+    gzipped: bool = False
+    """Whether the store keeps the file compressed. The size and the checksum are then those of the stored bytes."""
 
     @property
     def tag(self) -> str:

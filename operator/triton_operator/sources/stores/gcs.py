@@ -91,6 +91,7 @@ class GcsStore(BucketStore):
             generation,
             checksum,
             self.location_of(key),
+            gzipped=described.get("contentEncoding") == "gzip",
             modified=datetime.fromisoformat(created).timestamp() if created else None,
         )
 

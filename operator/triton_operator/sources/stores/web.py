@@ -54,7 +54,10 @@ class WebStore(Store):
         return Resolved([file], single=True, revision=file.etag, immutable=not file.location)
 
     def open(self, file: RemoteFile, span: Mapping[str, str]) -> HttpResponse:
-        return self.client.get(self.source.uri, self._authorization() | dict(span)).require_success()
+        as_stored = {"Accept-Encoding": "gzip"} if file.gzipped else {}
+        return self.client.get(
+            self.source.uri, self._authorization() | as_stored | dict(span)
+        ).require_success()
 
     def is_same(self, file: RemoteFile, headers: Mapping[str, str]) -> bool:
         return not file.location or _validator(headers) == file.etag
@@ -86,12 +89,15 @@ class WebStore(Store):
             else headers.get("content-length", "")
         )
         name, validator, checksum = self._file_name(headers), _validator(headers), _stated_digest(headers)
+        if gzipped := _is_gzipped(headers):
+            # GCS inflates such an object for this request and ignores its range, but describes the stored bytes.
+            length, ranged = headers["x-goog-stored-content-length"], True
         if length.isdecimal() and validator:
             # A redirect may later lead to another file of the same time and size, so its path is part of the
             # location. A path on another host is left out, because it may hold a signature that changes.
             at_home = guard.origin_of(reply.url) == self.access.endpoint
             location = hash_value([self.source.uri, at_home and urlsplit(reply.url).path])[:16]
-            return RemoteFile(name, name, int(length), validator, checksum, location, ranged)
+            return RemoteFile(name, name, int(length), validator, checksum, location, ranged, gzipped=gzipped)
         if length.isdecimal() and self.source.sha256:
             return RemoteFile(name, name, int(length), f"sha256:{self.source.sha256.lower()}", ranged=ranged)
         size, digest = self._read_through(limits, cancel)
@@ -129,7 +135,14 @@ class WebStore(Store):
         return next((name for name in map(posixpath.basename, names) if name.strip(".")), "model")
 
 
+def _is_gzipped(headers: Mapping[str, str]) -> bool:
+    described = headers.keys() >= {"x-goog-generation", "x-goog-stored-content-length"}
+    return described and headers.get("x-goog-stored-content-encoding") == "gzip"
+
+
 def _validator(headers: Mapping[str, str]) -> str:
+    if _is_gzipped(headers):  # the inflated and the stored form need not share an ETag
+        return headers["x-goog-generation"][:200]
     etag = headers.get("etag", "").removeprefix("W/").strip('"')
     return (etag or headers.get("last-modified", ""))[:200]
 

@@ -55,7 +55,7 @@ class Download:
         self._exists = exists
         self._remote = RemoteObject(transfer.store, file)
         self._abort = transfer.store.client.abort
-        self._sha256 = transfer.store.source.sha256
+        self._sha256 = None if file.gzipped else transfer.store.source.sha256  # inflate_all checks those
         self._count = -(-file.size // PART_SIZE)
         self._lock = threading.Lock()
         self._second_try = False
