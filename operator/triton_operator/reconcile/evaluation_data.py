@@ -20,7 +20,7 @@ from triton_operator.repository.record import Revision
 from triton_operator.rollout.evaluation.task import unusable
 from triton_operator.sources.access import Access
 from triton_operator.sources.fetch import fetch_some
-from triton_operator.sources.listing import Listing, list_source
+from triton_operator.sources.listing import Listing
 from triton_operator.sources.registry import resolve_access, resolve_beside_registry
 from triton_operator.sources.signatures.keys import Trust
 
@@ -52,7 +52,7 @@ def list_data(resource: TritonModel, env: Environment, settings: Evaluation) -> 
     try:
         secret = env.control_plane.secret(source.secret_ref.name) if source.secret_ref else None
         access = resolve(source, secret, runtime.policy)
-        listing = list_source(source, access, runtime.limits, env.cancel)
+        listing = env.saved_listings(resource).list_source("data", source, access, runtime.limits, env.cancel)
     except ModelError as error:
         cause = "It does not exist." if error.reason is Reason.SOURCE_NOT_FOUND else error.message
         if error.reason is Reason.ACCESS_DENIED and not settings.secret_ref:
