@@ -116,11 +116,12 @@ def test_a_429_that_asks_for_a_moment_or_states_no_time_is_retried(shelves):
 
     def limit_once(asked):
         times.append(time.time())
-        return Fault(429, reply_headers={"retry-after": "0.3"}) if len(times) == 1 else None
+        # The second request is the download, which goes on retrying even on a slow machine.
+        return Fault(429, reply_headers={"retry-after": "0.3"}) if len(times) == 2 else None
 
     shelf.proxy.hook = limit_once
     assert shelf.pull() == {"a": b"a"}
-    assert times[1] > times[0] + 0.3
+    assert times[2] > times[1] + 0.3
     shelf.proxy.inject(Fault(429))
     with refused(Reason.SOURCE_RATE_LIMITED):
         shelf.pull()
@@ -201,6 +202,21 @@ def azure(shelves, tokens, monkeypatch):
 def test_azure_retries_a_failed_request_for_a_token(azure, tokens):
     tokens.failures = [Answer(503), Answer(500)]
     assert (azure(), azure(), len(tokens.requests)) == ("Bearer granted", "Bearer granted", 3)
+
+
+def test_azures_listing_sends_the_token_that_a_retry_got(azure, tokens, monkeypatch):
+    """Microsoft's library sends a token only to an https address, so the request is caught before it is sent."""
+    sent, tokens.failures = [], [Answer(503)]
+    store = open_store(Source(uri="az://account/c/m/"), Access("https://127.0.0.1"), for_download=True)
+
+    def catch(method, url, headers, body):
+        sent.append(headers["Authorization"])
+        raise HttpError(403)
+
+    monkeypatch.setattr(store.client, "request", catch)
+    with refused(Reason.ACCESS_DENIED):
+        list(store.walk(Limits()))
+    assert sent == ["Bearer granted"]
 
 
 def test_azure_looks_for_an_identity_again_after_an_anonymous_read_was_refused(azure, tokens):
