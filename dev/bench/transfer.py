@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from dev.bench.downloaders import KSERVE, OURS, TOOLS, Job, Sample
+from dev.bench.downloaders import OURS, TOOLS, Job, Sample
 from dev.bench.running_operator import RunningOperator
 from dev.cluster import Cluster
 from dev.minio import Minio
@@ -28,6 +28,9 @@ from dev.tools import STACK
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 REPEATS = 3
+RIVALS = ("s5cmd", "rclone")
+# kserve-storage takes longer than these together, so it runs only if --tools names it.
+DEFAULT_TOOLS = (OURS, *RIVALS)
 LATENCY = 0.02
 BYTES_PER_SECOND = 50e6
 # The operator waits until a prefix's newest file is 5 s old, and a store gives its times in whole seconds.
@@ -94,11 +97,11 @@ class Bench:
                 for tool in [*self._tools[turn:], *self._tools[:turn]]:
                     if tool == OURS:
                         samples[tool].append(self._deploy(operator, ours, work))
-                    elif tool != KSERVE or not repeat:  # It takes longer than the others together.
+                    else:
                         samples[tool].append(self._pull(job, tool, work))
                         job.clear()
         seconds = {tool: median(sample.seconds for sample in runs) for tool, runs in samples.items()}
-        rivals = [seconds[tool] for tool in ("s5cmd", "rclone") if tool in seconds]
+        rivals = [seconds[tool] for tool in RIVALS if tool in seconds]
         ratio = f"{seconds[OURS] / min(rivals):.2f}" if rivals and OURS in seconds else "-"
         cells = [
             f"{seconds[tool]:.2f} ({median(s.cpu_seconds for s in samples[tool]):.1f})" for tool in samples
@@ -181,7 +184,7 @@ class Bench:
         self._last_upload = time.monotonic()
 
 
-def run(*parts: str, repeats: int = REPEATS, tools: Sequence[str] = TOOLS, scale: float = 1) -> None:
+def run(*parts: str, repeats: int = REPEATS, tools: Sequence[str] = DEFAULT_TOOLS, scale: float = 1) -> None:
     rows = parts or PARTS
     with ExitStack() as stack:
         bench = Bench(stack, repeats, tools, scale)
@@ -189,8 +192,8 @@ def run(*parts: str, repeats: int = REPEATS, tools: Sequence[str] = TOOLS, scale
         if races := [bench.race(*RACES[row]) for row in rows if row in RACES]:
             _print_table(["Work", *tools, "Ratio", "Goal"], races)
             print(
-                f"Seconds until the bytes are durable (and CPU seconds), medians of {repeats}, interleaved; "
-                f"{KSERVE} runs once. The operator's time is from apply to Deployed. "
+                f"Seconds until the bytes are durable (and CPU seconds), medians of {repeats}, interleaved. "
+                "The operator's time is from apply to Deployed. "
                 "The ratio is to the faster of s5cmd and rclone. "
                 f"Far: a proxy adds {LATENCY * 1000:.0f} ms a request and allows "
                 f"{BYTES_PER_SECOND / 1e6:.0f} MB/s a connection; there s5cmd and rclone are set to "
@@ -232,7 +235,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m dev.bench.transfer", description=__doc__)
     parser.add_argument("--repeats", type=int, default=REPEATS)
     parser.add_argument("--parts", type=_some_of(PARTS), default=PARTS, help=",".join(PARTS))
-    parser.add_argument("--tools", type=_some_of(TOOLS), default=TOOLS, help=",".join(TOOLS))
+    parser.add_argument("--tools", type=_some_of(TOOLS), default=DEFAULT_TOOLS, help=",".join(TOOLS))
     parser.add_argument("--scale", type=float, default=1, help="multiplies the amount of work")
     options = vars(parser.parse_args())
     run(*options.pop("parts"), **options)
