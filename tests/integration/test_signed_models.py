@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from hashlib import sha256
+from urllib.parse import quote
 
 import joblib
 import numpy as np
@@ -12,8 +14,9 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from dev.running import COMMAND
-from dev.samples import ask, ensemble_around, model_manifest, offset, python_scaler, torchscript_scaler
+from dev.samples import ask, ensemble_around, model_manifest, offset, python_scaler
 from tests.support import checkpoints
+from tests.support.graphs import onnx_file
 from tests.support.models import contents, message, reason, snapshot, versions_on_disk
 from tests.support.replicas import fed, fleet
 from tests.support.signing import OTHER, RELEASE, VERIFY, trust, trust_everywhere, without
@@ -26,6 +29,10 @@ from triton_operator.sources.fetch import downloaded_bytes
 __all__ = ["fed", "fleet", "shelves"]
 
 MODEL = python_scaler(2) | {"weights.bin": noise(50_000)}
+
+
+def onnx_scaler(factor):
+    return onnx_file(f"m (float[B, 3] x) => (float[B, 3] y) <float f = {{{factor}}}> {{ y = Mul(x, f) }}")
 
 
 def put(pipeline, files, key=RELEASE):
@@ -224,9 +231,32 @@ def test_what_the_signature_does_not_cover_is_never_served(pipeline, packed):
 
 
 @pytest.mark.slow
-def test_a_single_file_is_served_from_a_folder_that_has_its_signature(pipeline):
-    uri = pipeline.upload("m", RELEASE.sign({"scaler.pt": torchscript_scaler(2)}, only="scaler.pt"))
-    assert_refused(apply(pipeline, f"{uri}scaler.pt"), "is a single file")
+@pytest.mark.parametrize("kind", ["s3", "gs", "hf", "https"])
+def test_a_single_file_is_verified_by_the_signature_beside_it(pipeline, shelves, kind):
+    shelf, model = shelves(kind), {"a b.onnx": onnx_scaler(2)}
+    pipeline.credentials = shelf.secret
+    uri = shelf.uri.replace("m.tar", "a%20b.onnx") if kind == "https" else f"{shelf.uri.rstrip('/')}/a b.onnx"
+
+    def after(files, **source):
+        if kind == "https":
+            shelf.server.files.update({f"/{quote(name)}": content for name, content in files.items()})
+        else:
+            shelf.put(files)
+        return apply(pipeline, uri, shelf.source(uri=uri, **source))
+
+    assert_refused(after(model), "no model.sig can be read beside it")
+    assert_refused(after(model | RELEASE.sign({"v2.onnx": b""})), "lists v2.onnx, and not a b.onnx.")
+    assert_refused(after(OTHER.sign(model)), "not trusted")
+    signed = after(RELEASE.sign(model, only="a b.onnx"))
+    assert (reason(signed), signed.signed_by.key) == ("Succeeded", "release.pub"), message(signed)
+    assert_refused(after(RELEASE.sign(model) | {"a b.onnx": onnx_scaler(3)}), "Altered: a b.onnx.")
+    again = after(RELEASE.sign(model | {"notes.txt": b"1"}), sha256=sha256(model["a b.onnx"]).hexdigest())
+    assert (reason(again), again.version) == ("Succeeded", 1), message(again)
+
+
+@pytest.mark.slow
+def test_a_folder_may_have_the_signature_of_its_only_file(pipeline):
+    uri = pipeline.upload("m", RELEASE.sign({"scaler.onnx": onnx_scaler(2)}, only="scaler.onnx"))
     assert reason(apply(pipeline, uri)) == "Succeeded"
 
 

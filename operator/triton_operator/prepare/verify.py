@@ -2,6 +2,7 @@
 
 For a folder, the signature is pulled first. The names that it lists decide which files are pulled, so that adding or
 removing a file cannot steer that choice. An archive or an image holds its signature, and is verified once unpacked.
+A single file has its signature beside it.
 """
 
 from collections.abc import Collection
@@ -19,7 +20,13 @@ from triton_operator.repository.tree import SourceTree
 from triton_operator.sources import paths
 from triton_operator.sources.access import Access
 from triton_operator.sources.fetch import fetch_some
-from triton_operator.sources.listing import SIGNATURE, Listing, choose_files
+from triton_operator.sources.listing import (
+    MAX_SIGNATURE_BYTES,
+    SIGNATURE,
+    Listing,
+    choose_files,
+    signature_beside,
+)
 from triton_operator.sources.signatures.keys import Trust
 from triton_operator.sources.signatures.statement import (
     GIT_PATHS,
@@ -30,7 +37,6 @@ from triton_operator.sources.signatures.statement import (
 )
 from triton_operator.sources.workdir import prune
 
-_MAX_SIGNATURE_BYTES = 64 * MIB
 _HASHING_THREADS = 4
 _MAX_NAMES_IN_RECORD = 10
 
@@ -78,10 +84,10 @@ class Verifier:
         if not self.trust:
             files = {path: entry for path, entry in tree.files.items() if path != SIGNATURE}
             return replace(tree, files=files or tree.files), None
-        if self.listing.is_packed:
-            self._require_signature(
-                {path: entry.size for path, entry in tree.files.items()}, tree.single_object
-            )
+        if tree.single_object:
+            covered = self._cover_single(*tree.files)
+        elif self.listing.is_packed:
+            self._require_signature({path: entry.size for path, entry in tree.files.items()})
             covered = self._cover(tree.root / SIGNATURE, tree.files)
         else:
             covered = self._folder
@@ -96,31 +102,45 @@ class Verifier:
     def _folder(self) -> _Covered:
         """Pulls the signature of a source that is a folder, and compares the listing with it."""
         sizes = {file.path: file.size for file in self.listing.files}
-        self._require_signature(sizes, single=False)
+        self._require_signature(sizes)
         signature = [file for file in self.listing.files if file.path == SIGNATURE]
         root = fetch_some(
-            self.source, self.access, self.listing, signature, self.workdir, _MAX_SIGNATURE_BYTES, self.cancel
+            self.source, self.access, self.listing, signature, self.workdir, MAX_SIGNATURE_BYTES, self.cancel
         )
         return self._cover(root / SIGNATURE, sizes)
 
-    def _require_signature(self, sizes: dict[str, int], single: bool) -> None:
+    def _cover_single(self, name: str) -> _Covered:
+        """Pulls the signature that lies beside a single file, and requires that it lists the file."""
+        assert self.trust
+        if not (listing := self.listing.signature):
+            raise signature_invalid(
+                f"{self.source.shown} must be signed, and no {SIGNATURE} can be read beside it. Sign the file and put "
+                "the signature there, or name a folder or an archive that has both in source.uri."
+            )
+        source = signature_beside(self.source)
+        root = fetch_some(
+            source, self.access, listing, listing.files, self.workdir, MAX_SIGNATURE_BYTES, self.cancel
+        )
+        statement = read_statement((root / listing.files[0].path).read_bytes(), self.trust, source.shown)
+        if name not in statement.files:
+            raise self._differs(
+                statement, f"{SIGNATURE} lists {some_names(sorted(statement.files))}, and not {name}."
+            )
+        return _Covered(statement, {name: name}, Signer(statement.key.name, statement.key.fingerprint))
+
+    def _require_signature(self, sizes: dict[str, int]) -> None:
         shown = self.source.shown
-        if single:
-            raise signature_invalid(
-                f"{shown} must be signed, and is a single file. Put it in a folder or an archive with its "
-                f"{SIGNATURE}, and name that in source.uri."
-            )
         if SIGNATURE not in sizes:
-            excluded = paths.is_excluded(SIGNATURE, self.source)
-            fix = (
-                "Let source.exclude keep it."
-                if excluded
-                else "Sign the model, and put the signature beside its files."
-            )
+            if paths.is_excluded(SIGNATURE, self.source):
+                fix = "Let source.exclude keep it."
+            elif self.listing.is_packed:
+                fix = "Sign the model's folder, and pack the signature with its files."
+            else:
+                fix = "Sign the model, and put the signature beside its files."
             raise signature_invalid(f"{shown} must be signed, and has no {SIGNATURE} at its top. {fix}")
-        if sizes[SIGNATURE] > _MAX_SIGNATURE_BYTES:
+        if sizes[SIGNATURE] > MAX_SIGNATURE_BYTES:
             raise signature_invalid(
-                f"{SIGNATURE} of {shown} has more than {_MAX_SIGNATURE_BYTES // MIB} MiB. Sign the model again."
+                f"{SIGNATURE} of {shown} has more than {MAX_SIGNATURE_BYTES // MIB} MiB. Sign the model again."
             )
 
     def _cover(self, signature: Path, present: Collection[str]) -> _Covered:

@@ -1,16 +1,18 @@
 """Lists the files that a source holds now, in any store."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from email.utils import parsedate_to_datetime
 from typing import Annotated
+from urllib.parse import unquote
 
 from pydantic import Field
 
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError, invalid_artifact
-from triton_operator.limits import Limits
+from triton_operator.limits import MIB, Limits
 from triton_operator.repository.digest import hash_value
 from triton_operator.sources import paths
 from triton_operator.sources.access import Access
@@ -21,6 +23,7 @@ from triton_operator.sources.store import RemoteFile, Resolved, Store
 from triton_operator.sources.stores.hub_weights import needed
 
 SIGNATURE = "model.sig"
+MAX_SIGNATURE_BYTES = 64 * MIB
 _HADOOP_FOLDER = "_$folder$"
 
 
@@ -42,6 +45,8 @@ class Listing:
     """Whether the files of a checkpoint that a conversion does not use were left out."""
     signed: bool = False
     """Whether a signature is required. No file was left out then, because the signed names decide which are needed."""
+    signature: "Listing | None" = None
+    """The model.sig that lies beside a single file, if a signature is required."""
     # It differs from one listing to the next, so it is kept out of all that identifies a request or a Job.
     age: Annotated[float | None, Field(exclude=True)] = field(default=None, compare=False, repr=False)
     """How many seconds ago a prefix's newest file was uploaded. None for a source that appears all at once."""
@@ -73,6 +78,39 @@ def list_source(
 def with_signature(source: Source) -> Source:
     """Adds the signature to a source's globs. Given any glob, the Hub's store does not choose among the files."""
     return source.model_copy(update={"include": [*(source.include or ["*"]), SIGNATURE]})
+
+
+def signature_beside(source: Source) -> Source:
+    """Returns the source that names the model.sig beside a single file. A URL keeps its query, which may be a login."""
+    path = _without_query(source)
+    uri = f"{path.rpartition('/')[0]}/{SIGNATURE}{source.uri.removeprefix(path)}"
+    return source.model_copy(
+        update={"uri": uri, "version_id": None, "sha256": None, "include": [], "exclude": []}
+    )
+
+
+def _without_query(source: Source) -> str:
+    return re.split("[?#]", source.uri)[0] if source.scheme in ("http", "https") else source.uri
+
+
+def _list_signature_beside(
+    file: RemoteFile, store: Store, limits: Limits, cancel: Cancellation
+) -> Listing | None:
+    """Lists the model.sig beside a single file. Returns None if there is none, or if the file is an archive.
+
+    The URI must spell the file's name, so that a server cannot choose which of several signed files is taken.
+    """
+    source, name = store.source, file.path
+    spelled = _without_query(source).rpartition("/")[2]
+    is_named = name in (spelled, unquote(spelled)) and not (store.access.registered or source.scheme == "oci")
+    if not is_named or "." not in name or name.lower().endswith(paths.ARCHIVE_SUFFIXES):
+        return None
+    bounded = replace(limits, max_unpacked_bytes=MAX_SIGNATURE_BYTES)
+    try:
+        listing = list_source(signature_beside(source), store.access, bounded, cancel)
+    except StallingError:  # S3 may answer 403 for a key that does not exist
+        return None
+    return listing if listing.single_object else None
 
 
 def choose_files(names: Collection[str], source: Source, *, drop_unused: bool) -> dict[str, str]:
@@ -124,8 +162,10 @@ def list_with(
         # The status gives the registry's version, so a new version counts as a change even if its files are the same.
         revision = version.number
         format_1 = fingerprint = hash_value([fingerprint, revision])
+    signature = _list_signature_beside(files[0], store, limits, cancel) if signed and found.single else None
     if signed:  # nothing that was pulled without verification may pass for this
-        format_1 = fingerprint = hash_value([fingerprint, SIGNATURE, drop_unused])
+        beside = signature.fingerprint if signature else SIGNATURE
+        format_1 = fingerprint = hash_value([fingerprint, beside, drop_unused])
     return Listing(
         tuple(files),
         tuple(folders),
@@ -136,6 +176,7 @@ def list_with(
         format_1,
         drop_unused,
         signed,
+        signature,
         age=age,
     )
 

@@ -10,6 +10,7 @@ from triton_operator.limits import Limits
 
 MAX_SKIPPED = 1_000_000
 """How many excluded names a listing may have. They do not count against --max-files, so they need their own bound."""
+ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".zip")
 
 _OS_METADATA = {"__MACOSX", ".DS_Store", "Thumbs.db"}
 _MAX_NAME_BYTES = 255

@@ -27,7 +27,6 @@ from triton_operator.sources import paths
 from triton_operator.sources.archives.members import Extraction, Kind, Member, plan
 from triton_operator.sources.workdir import make_folders, write_back
 
-_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".zip")
 _OTHER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".7z", ".rar")
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
 _ZSTD = b"\x28\xb5\x2f\xfd"
@@ -77,7 +76,7 @@ def unpack(
     archive: Path, root: Path, source: Source, limits: Limits, cancel: Cancellation
 ) -> SourceTree | None:
     """Unpacks an archive into `root`. Returns None if the file is not an archive, and so is the model itself."""
-    named = archive.name.lower().endswith(_SUFFIXES)
+    named = archive.name.lower().endswith(paths.ARCHIVE_SUFFIXES)
     evident = named
     with ExitStack() as stack:
         file = stack.enter_context(archive.open("rb"))
