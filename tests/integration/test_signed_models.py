@@ -147,6 +147,32 @@ def test_a_rollback_and_a_retained_version_need_a_key_that_is_still_trusted(pipe
     status = pipeline.again("m")
     assert (reason(status), status.versions, pipeline.events[-1]) == ("Succeeded", [2], "VersionRemoved")
     assert_refused(apply(pipeline, uri, rollbackTo=1), "Revision 1 was signed by old.pub")
+    trust(pipeline, release=RELEASE, old=OTHER)
+    assert (reason(pipeline.again("m")), versions_on_disk(pipeline.repository / "m")) == ("Succeeded", [1])
+
+
+def test_a_missing_or_misnamed_secret_removes_no_version(pipeline):
+    apply(pipeline, put(pipeline, python_scaler(1)))
+    uri = put(pipeline, python_scaler(2))
+    assert pipeline.again("m").versions == [1, 2]
+    published = snapshot(pipeline.repository)
+    del pipeline.secrets["keys"]
+    assert_refused(pipeline.again("m"), "does not exist")
+    trust(pipeline, release=RELEASE)
+    assert_refused(apply(pipeline, uri, {"verify": {"secretRef": {"name": "kyes"}}}), "kyes")
+    assert (reason(apply(pipeline, uri)), snapshot(pipeline.repository)) == ("Succeeded", published)
+
+
+def test_a_withdrawn_key_is_reported_while_a_refused_change_keeps_its_retained_version_in_place(pipeline):
+    trust(pipeline, release=RELEASE, old=OTHER)
+    apply(pipeline, put(pipeline, python_scaler(1), OTHER))
+    put(pipeline, python_scaler(2))
+    pipeline.again("m")
+    pipeline.upload("m", python_scaler(3))
+    trust(pipeline, release=RELEASE)
+    status = pipeline.again("m")
+    assert (status.versions, status.holds("Verified")) == ([1, 2], False)
+    assert "The retained version 1 was signed by old.pub" in message(status, "Verified")
 
 
 def test_an_approval_does_not_release_a_candidate_whose_key_is_withdrawn_or_unknown(pipeline):

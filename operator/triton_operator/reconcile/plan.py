@@ -190,7 +190,7 @@ def _untrusted_revision(resource: TritonModel, seen: Observation) -> StallingErr
         why = why_untrusted(history.contents(record)[entry.content or ""], seen.trust, f"Revision {number}")
         fix = "Choose another revision, or remove spec.rollbackTo."
     elif current and was_made_for(current, resource.spec) and not _source_changed(seen, current):
-        why = why_untrusted(current, seen.trust, f"Version {current.number}")
+        why = why_untrusted(current.own_versions, seen.trust, f"Version {current.number}")
         fix = "The version stays published. Sign the source with a trusted key."
     else:
         return None

@@ -36,10 +36,16 @@ def _trust_in_secret(reference: SecretRef, namespace: str, control_plane: Contro
 
 
 def why_untrusted(revision: Revision, trust: Trust | None, subject: str) -> str | None:
-    """Explains, about `subject`, why the version that requests reach does not count as signed. None if it does."""
-    if not trust or revision.number not in trust.untrusted_versions(revision):
+    """Explains why one of a revision's versions does not count as signed. Returns None if all count as signed.
+
+    The version that requests reach comes first, and `subject` is its name in the message.
+    """
+    if not (trust and (untrusted := trust.untrusted_versions(revision))):
         return None
-    if not (signer := revision.versions[revision.number].signer):
+    number = revision.number
+    if number not in untrusted:
+        number, subject = untrusted[-1], f"The retained version {untrusted[-1]}"
+    if not (signer := revision.versions[number].signer):
         return f"{subject} was pulled before a signature was required, and has not been verified."
     key = f"{signer.key} (fingerprint {signer.fingerprint[:12]})"
     return f"{subject} was signed by {key}, which is no longer trusted. {trust.description}"
