@@ -4,15 +4,19 @@ import base64
 import datetime
 import json
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
+from dev.samples import model_manifest
 from tests.support.signing import OTHER, RELEASE, Key, public_pem
 from tests.support.sources import noise, refused
+from triton_operator.api.resource import TritonModel
 from triton_operator.cancellation import Cancellation
+from triton_operator.controller.key_watch import MAX_READS, KeyWatch
 from triton_operator.errors import Reason
 from triton_operator.limits import MIB
 from triton_operator.sources.signatures.keys import trust_in, trust_in_folder
@@ -124,3 +128,19 @@ def test_a_file_that_is_no_usable_key_is_named_with_the_cause_and_spoils_no_othe
     with refused(Reason.SIGNATURE_INVALID, "bad.pub is not used", cause) as caught:
         read_statement(BUNDLE, trust, "model.sig")
     assert RELEASE.private.splitlines()[1] not in caught.value.message
+
+
+def test_many_secrets_take_turns_and_a_change_of_each_is_noticed_once():
+    reads, metadata, count = [], {"resourceVersion": "1"}, 2 * MAX_READS + 1
+    watch = KeyWatch(SimpleNamespace(find=lambda path: reads.append(path) or {"metadata": metadata}), None)
+    for number in range(2 * count):
+        manifest = model_manifest(f"m{number}", "s3://models/m/")
+        manifest["spec"]["source"]["verify"] = {"secretRef": {"name": f"keys{number % count}"}}
+        watch.follow(TritonModel.model_validate(manifest))
+    metadata["resourceVersion"] = "2"
+    woken = []
+    for _ in range(6):
+        reads.clear()
+        woken += watch.changed_resources()
+        assert len(reads) <= MAX_READS
+    assert sorted(woken) == sorted(f"default/m{number}" for number in range(2 * count))

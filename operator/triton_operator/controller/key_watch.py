@@ -10,6 +10,9 @@ from triton_operator.api.resource import TritonModel
 from triton_operator.controller.kube import ApiError, Kube
 from triton_operator.sources.signatures.keys import trust_in_folder
 
+MAX_READS = 50
+"""How many Secrets one call reads. If there are more, they take turns, which bounds the load on the API server."""
+
 
 class KeyWatch:
     """Remembers the last seen state of the folder of --trusted-keys, and of each Secret of source.verify."""
@@ -21,6 +24,8 @@ class KeyWatch:
         """The API path of each resource's Secret, by the resource's namespace/name."""
         self._versions: dict[str, str | None] = {}
         """The resourceVersion of each Secret, by its path. None stands for a Secret that does not exist."""
+        self._unread: list[str] = []
+        """The paths of the Secrets whose turn is yet to come."""
 
     def follow(self, resource: TritonModel) -> None:
         """Notes a resource's Secret. Call it before the pass reads the Secret, so that no later change is missed."""
@@ -46,7 +51,9 @@ class KeyWatch:
         followed, changed = dict(self._secret_of), set()
         for path in set(self._versions) - set(followed.values()):
             del self._versions[path]
-        for path in set(followed.values()):
+        self._unread = self._unread or list(set(followed.values()))
+        turn, self._unread = self._unread[:MAX_READS], self._unread[MAX_READS:]
+        for path in turn:
             with suppress(ApiError):
                 if (version := self._version(path)) != self._versions.get(path, ""):
                     self._versions[path] = version
