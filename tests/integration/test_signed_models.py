@@ -218,6 +218,12 @@ def test_a_jobs_result_must_name_a_trusted_key(pipeline):
     assert (reason(status), "no trusted key" in message(status)) == ("JobFailed", True)
 
 
+def test_a_name_whose_accent_was_encoded_anew_is_refused_with_that_cause(pipeline):
+    files = without(RELEASE.sign(MODEL | {"cafe\u0301.txt": b"1"}), "cafe\u0301.txt") | {"caf\xe9.txt": b"1"}
+    assert_refused(apply(pipeline, pipeline.upload("m", files)), "Added: caf\xe9.txt.", "accents")
+    assert reason(apply(pipeline, put(pipeline, MODEL | {"caf\xe9.txt": b"1"}))) == "Succeeded"
+
+
 def test_a_repair_takes_no_tampered_file_from_the_source(pipeline):
     apply(pipeline, put(pipeline, MODEL))
     (pipeline.repository / "m/1/weights.bin").unlink()

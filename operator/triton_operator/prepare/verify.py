@@ -5,6 +5,7 @@ removing a file cannot steer that choice. An archive or an image holds its signa
 A single file has its signature beside it.
 """
 
+import unicodedata
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -159,6 +160,10 @@ class Verifier:
             for label, files in (("Added", added), ("Removed", removed))
             if files
         ]
+        if _composed(added) & _composed(removed):
+            problems.append(
+                "Names that look alike differ in how their accents are encoded, which Git on macOS can change."
+            )
         if problems or not names:
             raise self._differs(statement, " ".join(problems) or "None of the signed files is selected.")
         left_out = sorted(name for name in ignored if not is_below(name, frozenset(GIT_PATHS)))
@@ -188,3 +193,7 @@ class Verifier:
             f"{self.source.shown} is not what {statement.key.name} signed. {how} "
             "Upload the signed files again, or sign the model as it is now."
         )
+
+
+def _composed(names: Collection[str]) -> set[str]:
+    return {unicodedata.normalize("NFC", name) for name in names}
