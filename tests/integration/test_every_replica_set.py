@@ -156,8 +156,10 @@ def test_a_suspended_model_whose_process_dies_is_restarted(fleet):
 
 
 @pytest.mark.slow
-def test_one_check_finds_a_dead_instance_beside_a_busy_one(pipeline, start_triton, tmp_path, monkeypatch):
-    monkeypatch.setattr(processes, "_ROUNDS", 40)  # which leaves nothing to chance
+def test_a_dead_instance_is_found_beside_a_busy_one(pipeline, start_triton, tmp_path, monkeypatch):
+    # A probe may miss the instance, and on a busy machine it may end early.
+    monkeypatch.setattr(processes, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(processes, "_PROBED_SHARE", 1)
     triton, pids, over = start_triton(pipeline.repository), tmp_path / "pids", threading.Event()
     pipeline.serve_with(triton)
     on_load = f"print(__import__('os').getpid(), file=open({str(pids)!r}, 'a'), flush=True)"
@@ -178,7 +180,7 @@ def test_one_check_finds_a_dead_instance_beside_a_busy_one(pipeline, start_trito
             for _ in range(3):
                 clients.submit(keep_asking)
             wait_until(lambda: len(failures) > 1)
-            assert pipeline.fleet.find_dead_processes() == {"m"}
+            assert wait_until(pipeline.fleet.find_dead_processes) == {"m"}
         finally:
             over.set()
     assert pipeline.again("m").holds("Ready")

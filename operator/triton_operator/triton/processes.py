@@ -102,6 +102,8 @@ class ProcessWatch:
         started = time.monotonic()
         if not self._probe_shows_death(*key, usage):
             watched.quiet_until = started + max(_QUIET_SECONDS, (time.monotonic() - started) / _PROBED_SHARE)
+            # If the model fails on zeros, the probe's own failures must not lead to another probe.
+            watched.usage = self._replica.usage().get(key, usage)
             return False
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         message = (
@@ -130,7 +132,7 @@ class ProcessWatch:
             if any(isinstance(error, Busy) for error in errors):
                 # The probe may be queued behind requests that take a second each to fail, or the model is only slow.
                 return failed_seconds > _PROBE_TIMEOUT / 2 and not successes
-            if failed_seconds < _SUSPICIOUS_SECONDS:
+            if failed_seconds < _SUSPICIOUS_SECONDS or failures == len(errors):  # or only the zeros failed
                 return False
             # One in this many of the clients' requests has failed slowly.
             one_in = (successes + failures - count) / max(1, min(failures, failed_seconds))
@@ -173,6 +175,7 @@ def _send_round(send: Callable[[], None], count: int) -> list[Refused | Busy]:
             if isinstance(error, Busy) or error.process_died:
                 over.set()
 
-    with ThreadPoolExecutor(_MAX_IN_FLIGHT) as senders:
+    # At the pod's PID limit, the round is only shorter.
+    with ThreadPoolExecutor(_MAX_IN_FLIGHT) as senders, suppress(RuntimeError):
         list(senders.map(send_in_turn, range(count)))
     return errors
