@@ -333,6 +333,35 @@ def test_a_wipe_does_not_let_in_the_upload_that_was_refused(pipeline, served):
 
 
 @pytest.mark.slow
+def test_a_model_that_was_rolled_back_before_a_wipe_is_repaired_from_its_files(pipeline, served):
+    evaluation, first, second = holdout(pipeline), scaler(pipeline, 2.5), scaler(pipeline, 2)
+    for uri, more in ((first, {}), (second, {}), (second, {"rollbackTo": 1})):
+        pipeline.publish("m", uri, evaluation=evaluation, **more)
+    served.unload("m")
+    subprocess.run(["rm", "-r", pipeline.repository / "m", pipeline.root / ".triton-operator"], check=True)
+    pipeline.restart()
+    assert "The volume has lost version 1" in message(pipeline.apply("m", second, evaluation=evaluation))
+    pipeline.publish("m", first, evaluation=evaluation)
+    assert ask(served, "m") == 2.5
+
+
+@pytest.mark.slow
+def test_an_ensembles_bounds_can_be_edited_to_let_in_a_member_whose_old_version_is_lost(pipeline, served):
+    def apply_ensemble(bound):
+        evaluation = holdout(pipeline, 2, bound) | {"secretRef": {"name": "s3"}}
+        return pipeline.apply("e", None, config=ensemble_around("m"), evaluation=evaluation)
+
+    pipeline.publish("m", scaler(pipeline, 2))
+    assert apply_ensemble(MAE).holds("Ready")
+    served.unload("m")
+    wait_until(lambda: all(row.get("state", "UNAVAILABLE") == "UNAVAILABLE" for row in served.index()))
+    subprocess.run(["rm", "-r", pipeline.repository / "m"], check=True)
+    assert "require only min and max" in message(pipeline.apply("m", scaler(pipeline, 3)))
+    assert reason(apply_ensemble({"metric": "MAE", "max": 2})) == "DependencyNotReady"
+    assert (pipeline.again("m").holds("Ready"), ask(served, "m")) == (True, 3)
+
+
+@pytest.mark.slow
 def test_a_text_classifier_gets_the_accuracy_of_its_pipeline(pipeline, served, tmp_path):
     files = checkpoints.saved(
         tmp_path / "checkpoint",

@@ -250,6 +250,13 @@ class Status(StatusModel):
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)
 
+    def last_published(self) -> list[HistoryEntry]:
+        """Returns the entry of the last published revision, and after a rollback, the earlier entries of its files."""
+        entries = [each for each in self.history or () if each.result != "Refused"]
+        if entries and entries[0].result == "Restored":
+            return [each for each in entries if each.digest == entries[0].digest]
+        return entries[:1]
+
     def holds(self, kind: str) -> bool:
         condition = self.condition(kind)
         return condition is not None and condition.status == "True"

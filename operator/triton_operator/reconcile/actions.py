@@ -73,6 +73,9 @@ def store_for_replicas(resource: TritonModel, env: Environment) -> None:
     current = updated.current
     if current and not record.failure and keeps_dropped_tolerance(current, resource.spec):
         updated = replace(updated, current=replace(current, tests=tests_of(current)))
+    # An ensemble is not evaluated while it lacks a member, but that member's next change must meet the edited bounds.
+    if resource.spec.evaluation and current and was_made_for(current, resource.spec):
+        evaluation_files.update_settings(env.store, resource.spec.evaluation)
     if not resource.spec.evaluation and evaluation_files.load(env.store):
         evaluation_files.remove(env.store)
         updated = replace(

@@ -110,11 +110,11 @@ class Evaluating:
 
         Otherwise a wipe would let in the very upload that those bounds have refused.
         """
-        settings, history = self.resource.spec.evaluation, self.resource.status.history or ()
-        lost = None if self.old else next((each for each in history if each.result != "Refused"), None)
+        settings = self.resource.spec.evaluation
+        lost = [] if self.old else self.resource.status.last_published()
         if lost and settings and settings.needs_served_version:
             raise CannotEvaluate(
-                f"The volume has lost version {lost.version}, with which spec.evaluation compares this change. "
+                f"The volume has lost version {lost[0].version}, with which spec.evaluation compares this change. "
                 f"Put that version's files and spec back, or {_DO_WITHOUT}."
             )
 

@@ -324,11 +324,10 @@ def _condition(resource: TritonModel, kind: str, state: _State) -> Condition:
 
 def _history(record: Record | None, resource: TritonModel) -> list[HistoryEntry] | None:
     previous, spec = resource.status, resource.spec
-    earlier = [entry.model_copy(update={"restorable": False}) for entry in previous.history or ()]
     if not (record and record.history):  # with nothing on the volume, the last entries keep the numbering
-        return earlier or None
-    # Until a wiped model is published again, only this entry tells what it was.
-    lost = [] if history.published_entries(record) else [e for e in earlier if e.result != "Refused"][:1]
+        return _as_lost(previous.history or []) or None
+    # Until a wiped model is published again, only these entries tell what it was.
+    lost = [] if history.published_entries(record) else _as_lost(previous.last_published())
     restorable = history.restorable_entries(record)
     # After a wipe, the served revision's ID spares it the evaluation and the approval. So its entry must have that ID,
     # also if an earlier release wrote the entry, or if an edit that gave clients nothing new has added none.
@@ -350,6 +349,10 @@ def _history(record: Record | None, resource: TritonModel) -> list[HistoryEntry]
         )
         for entry in reversed(record.history)
     ] + lost
+
+
+def _as_lost(entries: list[HistoryEntry]) -> list[HistoryEntry]:
+    return [entry.model_copy(update={"restorable": False}) for entry in entries]
 
 
 def _content(revision: Revision) -> dict[str, Any]:

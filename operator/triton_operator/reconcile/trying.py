@@ -144,8 +144,9 @@ class Trying:
 
     def _is_repair(self, new: Revision) -> bool:
         """Says whether the same files and spec are published, or were until the volume was wiped."""
-        published = (each.id for each in self.resource.status.history or () if each.result != "Refused")
-        return candidates.id_of(new) == (candidates.id_of(self.old) if self.old else next(published, None))
+        if self.old:
+            return candidates.id_of(new) == candidates.id_of(self.old)
+        return any(each.id == candidates.id_of(new) for each in self.resource.status.last_published())
 
     def _try_on_replicas(
         self,

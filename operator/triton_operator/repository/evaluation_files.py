@@ -8,7 +8,7 @@
 
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from triton_operator.api.evaluation import Evaluation
@@ -41,6 +41,13 @@ def load(store: ModelStore) -> StoredEvaluation | None:
 def save(store: ModelStore, stored: StoredEvaluation) -> None:
     if stored != load(store):
         _settings_file(store).put("", stored)
+
+
+def update_settings(store: ModelStore, settings: Evaluation) -> None:
+    """Replaces the stored settings, provided that the new settings name the same data."""
+    if (stored := load(store)) and stored.settings.data == settings.shown:
+        shown = settings.model_copy(update={"data": settings.shown, "secret_ref": None})
+        save(store, replace(stored, settings=shown))
 
 
 def data_path(store: ModelStore, data: FileEntry) -> Path:
