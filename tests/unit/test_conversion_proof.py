@@ -11,7 +11,7 @@ from triton_operator.conversion.export.checks import add_checks
 from triton_operator.conversion.export.guards import Guard
 from triton_operator.conversion.export.proof import compare
 from triton_operator.conversion.export.tensor_proof import compare_on
-from triton_operator.conversion.export.varied_inputs import varied
+from triton_operator.conversion.export.varied_inputs import nudged, varied
 from triton_operator.errors import StallingError
 
 FLOATS, INTEGERS = np.ones((1, 2), np.float32), np.ones((2, 4), np.int64)
@@ -69,6 +69,26 @@ def test_what_an_example_of_ones_hides_is_found(example, original, converted):
     assert prove(original) == 0
     with pytest.raises(StallingError, match="The converted model is wrong"):
         prove(converted)
+
+
+def test_what_a_sum_with_one_rounds_off_a_tiny_value_is_no_difference():
+    def normalised(logarithm):
+        def run(inputs):
+            values = logarithm(np.abs(inputs[0]))
+            return [values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)]
+
+        return run
+
+    probes = varied([np.ones((2, 8), np.float32)], huge_integers=True)
+    # ONNX has no log1p, so the exporter writes it in the second way.
+    _, answered = compare_on(normalised(np.log1p), normalised(lambda x: np.log(1 + x)), probes)
+    assert "tiny values" in {probe.kind for probe in answered}
+
+
+def test_each_nudge_goes_another_way_and_keeps_zeros():
+    values = np.arange(32, dtype=np.float32)
+    first, second = (nudged([values], seed)[0] for seed in (0, 1))
+    assert (first[0], second[0], np.array_equal(first > values, second > values)) == (0, 0, False)
 
 
 def checked(code):

@@ -76,13 +76,17 @@ def varied(accepted: Sequence[Array], *, huge_integers: bool) -> Iterator[Probe]
 
 
 def nudged(inputs: Sequence[Array], seed: int) -> list[Array]:
-    """Moves each float by a little more than rounding would. How far the answer then moves is no conversion's fault."""
-    random = np.random.default_rng(0)
+    """Moves each float by a little more than rounding would. How far the answer then moves is no conversion's fault.
+
+    A tiny value moves as far as rounding moves a value of 1, since that much of it is lost in a sum such as 1 + x.
+    """
+    random = np.random.default_rng(seed)
 
     def nudge(array: Array) -> Array:
         step = random.choice((-1, 1), array.shape) * random.uniform(0.5, 1, array.shape)
-        step *= 2e-3 if array.dtype == np.float16 else 1e-5
-        return np.asarray(array * (1 + step), array.dtype)
+        relative = 2e-3 if array.dtype == np.float16 else 1e-5
+        size = np.maximum(relative * np.abs(array), np.finfo(array.dtype).eps)
+        return np.asarray(array + step * size * np.sign(array), array.dtype)
 
     return [nudge(array) if array.dtype.kind == "f" else array for array in inputs]
 
