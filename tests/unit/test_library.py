@@ -148,10 +148,31 @@ def test_a_branch_that_no_sample_takes_is_kept(info):
     assert [load(info)(torch.full((1, 4), value)).sum() for value in (1.0, 12345.0)] == [8, 0]
 
 
+@pytest.mark.parametrize(
+    "is_rare",
+    [
+        lambda x: torch.equal(torch.full((1, 4), 12345.0), x),
+        lambda x: x.allclose(torch.tensor(12345.0)),
+        lambda x: 12345 in x,
+        lambda x: x.__array__().max() == 12345,
+        lambda x: range((x == 12345).sum()),
+    ],
+    ids=["equal", "allclose", "in", "NumPy", "range"],
+)
+def test_no_way_of_reading_a_value_in_python_is_traced(info, is_rare):
+    class Unscriptable(torch.nn.Module):
+        def forward(self, x):
+            return x * 0 if is_rare(x) else x * 2
+
+    with pytest.raises(ModelError, match="would keep the examples' result"):
+        TorchScriptStorageManager(info).save_model(Unscriptable(), X)
+
+
 def test_a_module_that_reads_only_sizes_and_weights_in_python_need_not_be_scriptable(info):
     class Checked(torch.nn.Linear):
         def forward(self, x):
             assert x.shape[1] == 4
+            assert self.weight.type_as(x).isfinite().all()
             return super().forward(x) * (lambda: self.bias.sum().item())()
 
     module = Checked(4, 2)

@@ -20,12 +20,15 @@ from triton_operator.inspection.tensors import Caller, example_of, to_array
 
 _TRAINING_ONLY = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 _ADVICE = "Make its forward scriptable. If you know a trace to be right, pass the result of torch.jit.trace."
-# The methods that take a tensor's values out of torch, where a trace cannot follow them.
+# The functions that take a tensor's values out of torch, where a trace cannot follow them.
 _LEAVING_TORCH = {
     "__bool__": "a condition on a tensor", "__int__": "int()", "__float__": "float()",
-    "item": "item()", "tolist": "tolist()", "numpy": "numpy()",
+    "item": "item()", "tolist": "tolist()", "numpy": "numpy()", "__array__": "a conversion to NumPy",
+    "__index__": "a tensor that is used as an integer", "__contains__": "the operator in",
+    "equal": "equal()", "allclose": "allclose()", "is_nonzero": "is_nonzero()",
 }  # fmt: skip
 _READS_NO_VALUES = re.compile(r"aten::(size|numel|\w+_like|new_\w+)")
+_READS_FIRST_INPUT = re.compile(r"aten::(type|expand|view|reshape)_as")
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,8 @@ class _RefuseFixedValues(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         reading = _LEAVING_TORCH.get(getattr(function, "__name__", ""))
-        if reading and torch._C._get_tracing_state() and _comes_from_inputs(arguments[0]):
+        tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+        if reading and torch._C._get_tracing_state() and any(map(_comes_from_inputs, tensors)):
             raise _FixedValue(reading)
         return function(*arguments, **options or {})
 
@@ -126,7 +130,7 @@ def _comes_from_inputs(tensor: torch.Tensor) -> bool:
             return True
         if value.unique() not in seen and not _READS_NO_VALUES.fullmatch(node.kind()):
             seen.add(value.unique())
-            waiting += node.inputs()
+            waiting += [node.inputsAt(0)] if _READS_FIRST_INPUT.fullmatch(node.kind()) else node.inputs()
     return False
 
 
