@@ -130,6 +130,15 @@ def test_values_that_torch_rejects_get_an_error(pipeline):
     assert ("the scale is too large" in failures[0], "must not be negative" in failures[3]) == (True, True)
 
 
+def test_a_network_that_normalises_a_constant_on_zeros_is_served(pipeline):
+    torch.manual_seed(0)
+    network, x = torch.nn.Sequential().eval(), torch.randn(2, 8, 12, 12)
+    for _ in range(5):
+        network.extend([torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.InstanceNorm2d(8), torch.nn.ReLU()])
+    published = Published(pipeline, {"net.pt2": exported(network, x)})
+    np.testing.assert_allclose(published.run(input=x * 2)[0], network(x * 2).detach(), atol=1e-3)
+
+
 def test_nan_gets_torchs_answer_or_an_error(pipeline):
     def forward(self, pooled, filled, passed):
         return torch.max_pool1d(pooled[:, None], 2)[:, 0] + filled.nan_to_num(7.0) + passed.relu()

@@ -91,6 +91,17 @@ def nudged(inputs: Sequence[Array], seed: int) -> list[Array]:
     return [nudge(array) if array.dtype.kind == "f" else array for array in inputs]
 
 
+def off_zero(inputs: Sequence[Array], seed: int, power: int) -> list[Array]:
+    """Moves each input of float zeros up or down by this power of its type's rounding error."""
+    random = np.random.default_rng(seed)
+    return [
+        np.asarray(random.choice((-1, 1), array.shape) * np.finfo(array.dtype).eps ** power, array.dtype)
+        if array.dtype.kind == "f" and not array.any()
+        else array
+        for array in inputs
+    ]
+
+
 def _with_first_set(mask: Array) -> Array:
     """Attention is undefined for a row whose mask has no token at all."""
     if mask.ndim > 1:
