@@ -66,6 +66,8 @@ def test_with_an_endpoint_the_entry_must_match_the_endpoint():
     assert logins_for("r.test/m", both, endpoint="http://mirror.test:5000") == ["u:mirror.test:5000"]
     assert logins_for("r.test/m", both, endpoint="http://r.test") == ["u:r.test"]
     assert logins_for("r.test:80/m", both, endpoint="http://r.test:80") == ["u:r.test:80"]
+    ipv6 = config_of("[::1]:5000 [::1]:5001 [::2]:5000")
+    assert logins_for("r.test/m", ipv6, endpoint="http://[::1]:5000") == ["u:[::1]:5000"]
     with refused(Reason.SECRET_NOT_FOUND, "an entry for other.test/m"):
         logins_for("r.test/m", both, endpoint="other.test")
 

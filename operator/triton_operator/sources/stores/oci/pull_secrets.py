@@ -52,7 +52,7 @@ def _is_host(host: str, glob: str) -> bool:
     """Says whether a glob names a host. The ports must be equal, and a * stays within one label of the name."""
     (name, _, port), (pattern, _, wanted_port) = host.partition(":"), glob.partition(":")
     labels, patterns = name.split("."), pattern.split(".")
-    return (
+    return host == glob or (  # an IPv6 address can only be equal
         port == wanted_port
         and len(labels) == len(patterns)
         and not re.search(r"[?\[]", pattern)  # wildcards to fnmatch, but not to the kubelet
