@@ -3,12 +3,11 @@
 import io
 import posixpath
 import tarfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, cast
 
 from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
@@ -24,42 +23,57 @@ _MODELS = "models/"
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
 
+class _Reader:
+    """Reads layers, and keeps only one open. There may be thousands, and a zstd decompressor may take 128 MiB."""
+
+    def __init__(self, stack: ExitStack, origin: str, limits: Limits, cancel: Cancellation) -> None:
+        self._stack, self._origin, self._limits, self._cancel = stack, origin, limits, cancel
+        self._places: list[tuple[Path, tarfile.TarInfo | None]] = []
+        """For each member's index, its layer and its header. A layer that is a plain file has no header."""
+        self._open: tuple[Path, tarfile.TarFile] | None = None
+
+    def members_of(self, blob: Path, file: RemoteFile) -> list[Member]:
+        """Lists the members of a layer, with indexes that follow those of the earlier layers."""
+        assert file.layer
+        if file.layer.kind == "file":
+            self._places.append((blob, None))
+            return [Member(len(self._places) - 1, file.layer.title, "file", file.size)]
+        tar, listed = self._open_tar(blob)
+        first, members, size = len(self._places), list[Member](), 0
+        for member in listed:
+            size += member.size
+            index = first + member.index
+            paths.require_within(self._limits, self._origin, files=index - paths.MAX_SKIPPED, size=size)
+            members.append(replace(member, index=index))
+        self._places += [(blob, header) for header in tar.getmembers()]
+        return members
+
+    def open(self, member: Member) -> IO[bytes]:
+        blob, header = self._places[member.index]
+        if not header:
+            return io.FileIO(blob)
+        tar = self._open[1] if self._open and self._open[0] == blob else self._open_tar(blob)[0]
+        return cast(IO[bytes], tar.extractfile(header))
+
+    def _open_tar(self, blob: Path) -> tuple[tarfile.TarFile, Iterator[Member]]:
+        self._stack.close()
+        file = self._stack.enter_context(blob.open("rb"))
+        tar, members = unpack.open_tar(file, self._stack, self._limits, self._cancel)
+        self._open = blob, tar
+        return tar, members
+
+
 def unpack_layers(
     blobs: Path, files: Sequence[RemoteFile], root: Path, source: Source, limits: Limits, cancel: Cancellation
 ) -> SourceTree:
-    readers: list[tuple[tarfile.TarFile | None, Callable[[], IO[bytes]]]] = []
     members: list[Member] = []
     weights: list[Member] = []
-    reading: tarfile.TarFile | None = None
-
-    def open_member(member: Member) -> IO[bytes]:
-        nonlocal reading
-        tar, opener = readers[member.index]
-        if reading and reading is not tar:
-            _rewind(reading)
-        reading = tar
-        return opener()
-
     with ExitStack() as stack:
+        reader = _Reader(stack, source.shown, limits, cancel)
         try:
             for file in files:
                 assert file.layer
-                if file.layer.kind == "file":
-                    layer = [Member(len(readers), file.layer.title, "file", file.size)]
-                    readers.append((None, partial(io.FileIO, blobs / file.path)))
-                else:
-                    tar, listed = unpack.open_tar(
-                        stack.enter_context((blobs / file.path).open("rb")), stack, limits, cancel
-                    )
-                    layer, size = [], 0
-                    for member in listed:
-                        size += member.size
-                        paths.require_within(
-                            limits, source.shown, files=len(readers) - paths.MAX_SKIPPED, size=size
-                        )
-                        layer.append(replace(member, index=len(readers)))
-                        readers.append((tar, partial(unpack.tar_opener(tar), member)))
-                    _rewind(tar)
+                layer = reader.members_of(blobs / file.path, file)
                 members = _overlay(members, layer) if file.layer.kind == "image" else members + layer
                 weights += layer if file.layer.weights else ()
             if not members:
@@ -67,17 +81,12 @@ def unpack_layers(
                     f"The image {source.shown} has nothing in /models. Copy the model there."
                 )
             members = _of_the_model(members, weights, source)
-            return unpack.extract(plan(members, source, limits), open_member, root, cancel)
+            return unpack.extract(plan(members, source, limits), reader.open, root, cancel)
         except unpack.DAMAGE as error:
             raise invalid_artifact(
                 f"A layer of {source.shown} cannot be unpacked: {shortened(str(error), 300) or 'it is damaged'}. "
                 "Push it again, as tar or tar.gz."
             ) from None
-
-
-def _rewind(tar: tarfile.TarFile) -> None:
-    """Frees the window of a layer's decompressor, which in zstd may take 128 MiB."""
-    tar.fileobj.seek(0)
 
 
 def _of_the_model(members: list[Member], weights: list[Member], source: Source) -> list[Member]:

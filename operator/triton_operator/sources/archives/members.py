@@ -14,6 +14,8 @@ from triton_operator.sources import paths
 Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
 _MAX_LINK_HOPS = 40
+# The names in a manifest or a layer may not have been checked yet, and the search takes quadratic time.
+_MAX_WRAPPER_DEPTH = 64
 # macOS adds a member for each file and folder.
 _MEMBERS_PER_FILE = 4
 # `zip -r m.zip ../m` keeps the dots, which tar drops when packing and unzip when unpacking.
@@ -105,7 +107,7 @@ def _collect(members: Iterable[Member], uri: str, limits: Limits) -> tuple[dict[
 
 def wrapper_of(files: Iterable[str], folders: Iterable[str]) -> str:
     """Returns the folder that encloses all the paths, ending in a slash, or "". Versions and SavedModels stay."""
-    ways = [path.split("/")[:-1] for path in files]
+    ways = [path.split("/", _MAX_WRAPPER_DEPTH)[:-1] for path in files]
     wrapper = ""
     others = [f"{folder}/" for folder in folders]
     for names in zip(*ways, strict=False):
