@@ -6,6 +6,7 @@ The modelcars are made by olot itself. The ModelPack and KitOps manifests follow
 import base64
 import gzip
 import json
+import os
 
 import pytest
 from backports import zstd
@@ -16,12 +17,16 @@ from dev.samples import ask, python_scaler
 from dev.stores.registry import USER, describe
 from tests.support.models import UNTRIED, message, reason
 from tests.support.signing import RELEASE, VERIFY, trust
-from tests.support.sources import noise, refused, tar_of
+from tests.support.sources import contents, noise, refused, tar_of
 from tests.support.stores import *  # noqa: F403
+from triton_operator.api.spec import Source
 from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason
 from triton_operator.limits import Limits
+from triton_operator.sources.archives.layers import unpack_layers
+from triton_operator.sources.archives.members import wrapper_of
 from triton_operator.sources.saved_listings import SavedListings
+from triton_operator.sources.store import Layer, RemoteFile
 
 IMAGE = "application/vnd.oci.image"
 KIT = "application/vnd.kitops.modelkit"
@@ -111,6 +116,56 @@ def test_the_config_tells_an_image_with_titles_from_files_with_an_images_media_t
     rootfs = {"type": "layers", "diff_ids": [describe("", packed)["digest"]] * 2}
     push(shelf, f"{IMAGE}.config.v1+json", titled, {"rootfs": rootfs})
     assert shelf.pull() == {"a": b"a"}
+
+
+def test_what_oras_pushed_stays_files_and_folders_beside_a_real_image_config(shelves):
+    """Such a config lets Kubernetes mount the artifact as an image volume."""
+    shelf, packed = shelves("oci artifact"), tar_of({"net/a": b"a"})
+
+    def pulled(layers, diff_ids):
+        layers = [(f"{IMAGE}.layer.v1.tar", content, notes) for content, notes in layers]
+        rootfs = {"type": "layers", "diff_ids": [describe("", packed)["digest"]] * diff_ids}
+        push(shelf, f"{IMAGE}.config.v1+json", layers, {"rootfs": rootfs})
+        return shelf.pull()
+
+    def titled(name):
+        return {"org.opencontainers.image.title": name}
+
+    assert pulled([(packed, titled("model.tar"))], 1) == {"a": b"a"}
+    assert pulled([(b"x", titled("x")), (b"y", titled("y"))], 1) == {"x": b"x", "y": b"y"}
+    folder = titled("net") | {"io.deis.oras.content.unpack": "true"}
+    assert pulled([(packed, folder), (b"x", titled("x"))], 2) == {"net/a": b"a", "x": b"x"}
+
+
+def unpacked(tmp_path, tars, cancel):
+    """Unpacks tar files as the weights of a ModelPack."""
+    files = []
+    for number, content in enumerate(tars):
+        (tmp_path / str(number)).write_bytes(content)
+        files.append(RemoteFile(str(number), "", len(content), "", layer=Layer("folder", weights=True)))
+    source = Source(uri="oci://r.test/m")
+    return contents(unpack_layers(tmp_path, files, tmp_path / "model", source, Limits(), cancel))
+
+
+def test_layers_are_open_one_at_a_time(tmp_path):
+    """modctl makes a layer of each file, so there may be more layers than a process may have open files."""
+    files, counts = {f"f{number}": b"%d" % number for number in range(20)}, set()
+
+    class Counting(Cancellation):
+        def check(self):
+            targets = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+            counts.add(sum(os.path.dirname(target) == str(tmp_path) for target in targets))
+
+    tars = [zstd.compress(tar_of({name: content})) for name, content in files.items()]
+    assert unpacked(tmp_path, tars, Counting()) == files
+    assert max(counts) == 1
+
+
+def test_a_name_that_is_far_too_deep_is_refused_without_walking_it(tmp_path):
+    name = "a/" * 1000 + "model.onnx"
+    assert wrapper_of([name], ()).count("/") < 100
+    with refused(Reason.INVALID_ARTIFACT, "deeper than"):
+        unpacked(tmp_path, [tar_of({name: b"w"})], Cancellation())
 
 
 def test_an_image_may_be_compressed_with_zstd_in_several_frames(shelves):
@@ -281,6 +336,14 @@ def test_a_served_digest_or_commit_is_asked_for_again_only_to_repair_it(pipeline
     assert not (pipeline.repository / "m/2/weights.bin").exists()
     pipeline.delete("m")
     assert not saved.parent.exists()
+
+
+def test_a_branch_whose_name_looks_like_a_commit_is_watched(shelves, tmp_path):
+    shelf, branch, saved = shelves("hf"), "ab" * 20, SavedListings(tmp_path / "listings", "a/m")
+    for content in (b"1", b"2"):
+        commit = shelf.put({"a": content}, branch)
+        source, access, _ = shelf.listing(uri=f"{shelf.uri}@{branch}")
+        assert saved.list_source("source", source, access, Limits(), Cancellation()).revision == commit
 
 
 def test_a_saved_listing_is_not_for_another_resource_nor_for_a_requested_check(shelves, tmp_path):

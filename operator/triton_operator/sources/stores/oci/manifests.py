@@ -46,11 +46,7 @@ def files_of(manifest: Json, source: Source, read_config: Callable[[str], Json])
     layers, config = manifest["layers"], manifest.get("config") or {}
     if config.get("mediaType") == _KITFILE:
         _require_complete(read_config(_digest_of(config)), layers, source)
-    # olot gives titles to an image's layers, and `oras push --config` gives an image's config type to plain files.
-    is_image = config.get("mediaType") in _IMAGE_CONFIGS and (
-        not all(map(_name_of, layers))
-        or bool((read_config(_digest_of(config)).get("rootfs") or {}).get("diff_ids"))
-    )
+    is_image = _is_image(config, layers, read_config)
     # Without weights, the model is code, and KitOps files even its JSON under datasets.
     if not source.include and any(_role_of(layer) in _WEIGHTS for layer in layers):
         layers = [layer for layer in layers if _role_of(layer) != "dataset"]
@@ -73,6 +69,19 @@ def files_of(manifest: Json, source: Source, read_config: Callable[[str], Json])
     return Resolved(plain, single=len(plain) == 1 and "/" not in plain[0].path)
 
 
+def _is_image(config: Json, layers: Sequence[Json], read_config: Callable[[str], Json]) -> bool:
+    """Tells an image from ORAS files. olot names layers too, and `oras push` may give files an image config."""
+    if config.get("mediaType") not in _IMAGE_CONFIGS:
+        return False
+    if not all(map(_name_of, layers)):
+        return True
+    # A lone file is unpacked if it is an archive, whether the model is in /models or not.
+    if len(layers) == 1 or any(map(_is_folder, layers)):
+        return False
+    rootfs = read_config(_digest_of(config)).get("rootfs") or {}
+    return len(rootfs.get("diff_ids") or ()) == len(layers)
+
+
 def _file(index: int, layer: Json, *, is_image: bool) -> RemoteFile:
     name, role, is_tar = _name_of(layer), _role_of(layer), _TAR.search(layer["mediaType"])
     if role and is_tar:
@@ -80,8 +89,7 @@ def _file(index: int, layer: Json, *, is_image: bool) -> RemoteFile:
     elif is_tar and (is_image or not name):
         content = Layer("image")
     elif name:
-        is_folder = layer["annotations"].get(_IS_FOLDER) == "true"
-        content = Layer("folder" if is_folder else "file", name, weights=role in _WEIGHTS)
+        content = Layer("folder" if _is_folder(layer) else "file", name, weights=role in _WEIGHTS)
     else:
         raise invalid_artifact(
             f"A layer of the type {layer['mediaType'][:100]!r} has no file name, and is not a tar file that is plain "
@@ -112,6 +120,10 @@ def _require_complete(kitfile: Json, layers: Sequence[Json], source: Source) -> 
 def _role_of(layer: Json) -> str | None:
     match = _MODEL_LAYER.fullmatch(layer["mediaType"])
     return match[1] if match else None
+
+
+def _is_folder(layer: Json) -> bool:
+    return bool(layer["annotations"].get(_IS_FOLDER) == "true")
 
 
 def _name_of(layer: Json) -> str:
