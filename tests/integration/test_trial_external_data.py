@@ -5,6 +5,10 @@ import pytest
 from dev.samples import ask, offset, python_scaler
 from tests.support.examining import onnx_model
 from tests.support.models import contents, leftovers, snapshot
+from triton_operator.cancellation import Cancellation
+from triton_operator.errors import StallingError
+from triton_operator.repository import files as volume_files
+from triton_operator.repository import trial_folders
 
 LOADERS = {
     "onnxruntime": "import onnxruntime; onnxruntime.InferenceSession(graph)",
@@ -31,3 +35,18 @@ def test_a_python_model_loads_onnx_external_data_in_its_trials(
     assert pipeline.publish("m", uri, config=offset(1)).notes[-1].startswith("Passed a trial")
     assert (ask(triton, "m"), leftovers(pipeline.root)) == (3, [])
     assert snapshot(pipeline.repository / "m/1") == before
+
+
+def test_a_full_volume_refuses_only_a_trial_whose_external_data_would_be_a_link_itself(pipeline, monkeypatch):
+    weights = {"net.data": bytes(2 << 20), "encoder/net.data": b"weights"}
+    pipeline.publish("m", pipeline.upload("m", python_scaler(2) | weights))
+    store, require_space = pipeline.runtime.volume.store("m"), volume_files.require_space
+    monkeypatch.setattr(volume_files, "require_space", lambda folder, _: require_space(folder, 1 << 62))
+
+    def create(name, path):
+        trial_folders.create(store, name, Cancellation(), live={"1"}, unlinked=[path], writable=True)
+
+    with pytest.raises(StallingError, match="bytes free"):
+        create(".trial-m-a", "1/net.data")
+    create(".trial-m-b", "1/encoder/net.data")
+    assert (pipeline.repository / ".trial-m-b/1/encoder/net.data").read_bytes() == b"weights"

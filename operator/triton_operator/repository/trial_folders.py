@@ -133,14 +133,17 @@ def _symlink(store: ModelStore, draft: Path, path: Path) -> None:
 def _copy_over_link(
     store: ModelStore, draft: Path, path: Path, cancel: Cancellation, *, is_staged: bool
 ) -> None:
-    """Replaces a link with a copy. If there is no room, a hard link stays, since ONNX Runtime accepts those."""
+    """Replaces a link with a copy.
+
+    If there is no room, a hard link or a link to the file's folder stays, since ONNX Runtime accepts those.
+    """
     source = (store.staged if is_staged else store.live) / path
     try:
         files.require_space(draft, source.stat().st_size)
     except StallingError:
-        if is_staged:
-            return
-        raise
+        if (draft / path).is_symlink():
+            raise
+        return
     files.copy_file(source, _vacated(store, draft, path), cancel)
 
 
