@@ -110,10 +110,13 @@ spec:
                     type: string
                     description: The SHA-256 that a single object or archive must have.
                   digest:
-                    pattern: ^blake3:[0-9a-f]{64}$
+                    maxLength: 128
                     type: string
                     description: The digest that the pulled files must have, in whatever store they lie. Copy it
                       from status.sourceDigest.
+                    x-kubernetes-validations:
+                    - message: 'digest must be blake3: and 64 hexadecimal digits, as in status.sourceDigest'
+                      rule: self.matches(r'^\s*(?:blake3:)?([0-9a-fA-F]{64})\s*$')
                   verify:
                     properties:
                       secretRef:

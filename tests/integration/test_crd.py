@@ -22,6 +22,7 @@ def complaint(cluster, manifest):
     [
         (None, {}, "source is required"),
         ("ftp://models/m.pt", {}, "spec.source.uri"),
+        (URI, {"source": {"digest": "sha256:" + "a" * 64}}, "as in status.sourceDigest"),
         (URI, {"interval": "10ms"}, "at least 1s"),
         (URI, {"interval": "5 minutes"}, "spec.interval"),
         (URI, {"version": 0}, "spec.version"),
@@ -47,6 +48,13 @@ def test_the_api_server_rejects_a_wrong_spec(cluster, uri, spec, words):
 def test_a_wrong_uri_gets_one_short_sentence(cluster, uri, words):
     said = complaint(cluster, model_manifest("m", uri))
     assert (words in said, said.count("\n"), len(said) < 350) == (True, 1, True), said
+
+
+@pytest.mark.parametrize("pasted", ["blake3:" + "a" * 64, "A" * 64 + "\n"])
+def test_a_digest_is_accepted_as_it_is_pasted(cluster, namespace, pasted):
+    cluster.apply(model_manifest("m", URI, namespace, source={"digest": pasted}))
+    stored = Spec.model_validate(cluster.get("tm", "m", "-n", namespace)["spec"])
+    assert stored.source.digest == "blake3:" + "a" * 64
 
 
 def test_every_form_of_uri_is_accepted(cluster, namespace):

@@ -27,6 +27,9 @@ RELEASE_FIELDS = ("evaluation", "approval", "approved")
 """The fields of a spec that decide whether a change is published, and have no say in what it is."""
 
 _NEEDS_SOURCE = "source is required, except for an ensemble defined by config.ensembleScheduling"
+# As it may be pasted: without its prefix, as b3sum prints it, or with the line break of a YAML block.
+_DIGEST = r"^\s*(?:blake3:)?([0-9a-fA-F]{64})\s*$"
+_WRONG_DIGEST = "digest must be blake3: and 64 hexadecimal digits, as in status.sourceDigest"
 _UNNAMED_PROMPT = "each prompt needs a name"
 _INTERVAL_TOO_SHORT = "interval must be at least 1s"
 
@@ -115,7 +118,9 @@ class Source(ApiModel):
     """Accepts the charges of an S3 bucket whose readers pay."""
     sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
     """The SHA-256 that a single object or archive must have."""
-    digest: str | None = Field(default=None, pattern=r"^blake3:[0-9a-f]{64}$")
+    digest: str | None = Field(
+        default=None, max_length=128, json_schema_extra=cel((f"self.matches(r'{_DIGEST}')", _WRONG_DIGEST))
+    )
     """The digest that the pulled files must have, in whatever store they lie. Copy it from status.sourceDigest."""
     verify: Verify | None = None
     """Requires that the source has a valid OpenSSF model.sig at its top."""
@@ -130,6 +135,15 @@ class Source(ApiModel):
         if not (re.fullmatch(uris.PATTERN, uri, re.ASCII) or uri.startswith(f"{uris.LOCAL}/")):
             raise ValueError(uris.WRONG_FORM)
         return uri
+
+    @field_validator("digest")
+    @classmethod
+    def _as_the_status_spells_it(cls, digest: str | None) -> str | None:
+        if digest is None:
+            return None
+        if not (match := re.fullmatch(_DIGEST, digest, re.ASCII)):
+            raise ValueError(_WRONG_DIGEST)
+        return f"blake3:{match[1].lower()}"
 
     @property
     def is_local(self) -> bool:
