@@ -13,6 +13,7 @@ from tests.support.models import contents, message, reason, snapshot
 from tests.support.pinned import DIGEST, PINNED
 from tests.support.sources import zip_of
 from triton_operator.api.resource import TritonModel
+from triton_operator.api.spec import Source
 from triton_operator.reconcile.alias_rollback import with_alias_rollback
 from triton_operator.sources.listing import Listing
 
@@ -66,6 +67,48 @@ def test_a_pinned_source_that_changes_is_refused_once_and_may_be_put_right(pipel
         bucket.delete(f"m/{key}")
     gone = pipeline.again("m")
     assert (reason(gone), reason(gone, "SourceAvailable")) == ("Succeeded", "SourceNotFound")
+
+
+@pytest.mark.parametrize("pasted", [DIGEST[7:], f"blake3:{DIGEST[7:].upper()}", f" {DIGEST}\n"])
+def test_a_digest_may_be_pasted_in_other_spellings(pasted):
+    assert Source(uri="s3://models/m", digest=pasted).digest == DIGEST
+
+
+@pytest.mark.parametrize("wrong", ["", f"sha256:{DIGEST[7:]}", DIGEST[:-1]])
+def test_what_is_no_source_digest_is_refused_with_where_to_find_one(wrong):
+    with pytest.raises(ValueError, match=r"status\.sourceDigest"):
+        Source(uri="s3://models/m", digest=wrong)
+
+
+def test_a_file_outside_the_digest_does_not_reach_a_pinned_model(pipeline):
+    uri = pipeline.upload("m", PINNED | {".gitattributes": b"*"})
+    pipeline.publish("m", uri, **pin(DIGEST))
+    assert contents(pipeline.repository / "m/1").keys().isdisjoint({"README.md", ".gitattributes"})
+
+    before = snapshot(pipeline.repository)
+    pipeline.bucket.put("m/README.md", b"edited")
+    edited = pipeline.again("m")
+    assert (reason(edited), edited.versions, snapshot(pipeline.repository)) == ("Succeeded", [1], before)
+
+
+def test_a_model_that_was_pinned_later_is_repaired_with_the_readme_that_it_had(pipeline):
+    uri = pipeline.upload("m", PINNED)
+    pipeline.publish("m", uri)
+    pipeline.publish("m", uri, **pin(DIGEST))
+    before = contents(pipeline.repository / "m")
+    (pipeline.repository / "m/1/Z.txt").unlink()
+    pipeline.restart()
+    assert (reason(pipeline.again("m")), contents(pipeline.repository / "m")) == ("Succeeded", before)
+
+
+def test_a_checkpoint_with_training_files_has_one_digest_as_a_prefix_and_as_an_archive(pipeline):
+    files = {"config.json": b"{}", "model.safetensors": b"?"}
+    spare = {"optimizer.pt": b"?", "checkpoint-5/config.json": b"{}", "pytorch_model.bin": b"?"}
+    pipeline.bucket.put("m.zip", zip_of(files | spare))
+    uris = (pipeline.upload("a", files), pipeline.upload("b", files | spare), pipeline.bucket.uri("m.zip"))
+    found = [message(pipeline.apply("m", uri, **pin(OTHER))).partition("has the digest")[2] for uri in uris]
+    assert found == [found[0]] * 3
+    assert "covers 'config.json', 'model.safetensors'." in found[0]
 
 
 def test_a_rollback_overrides_the_pin_and_shows_the_restored_digest(pipeline):

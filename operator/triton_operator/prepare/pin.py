@@ -4,33 +4,52 @@ It is made from the digests that the transfer has taken of each file, so no file
 the same computation as a shell command, and users keep the result in their manifests: it must never change.
 """
 
+from dataclasses import replace
+
 from blake3 import blake3
 
 from triton_operator.api.spec import Source
+from triton_operator.cancellation import Cancellation
 from triton_operator.errors import Reason, StallingError
-from triton_operator.repository.digest import bare
-from triton_operator.repository.record import Files
+from triton_operator.repository.digest import bare, has_digest
+from triton_operator.repository.record import Revision
+from triton_operator.repository.tree import SourceTree
+from triton_operator.sources.checkpoint_files import spare_files
+from triton_operator.sources.listing import SIGNATURE, Listing
 
 # The Hub's store pulls neither of the first two, and a folder may be signed after its digest was noted.
-_LEFT_OUT = ("README.md", ".gitattributes", "model.sig")
+_LEFT_OUT = ("README.md", ".gitattributes", SIGNATURE)
 _MAX_NAMED = 10
 
 
-def source_digest(files: Files) -> str:
-    """Digests the paths and the bytes of a source's files, as they were pulled and unpacked."""
-    lines = (f"{bare(files[path].digest)}  {path}\0" for path in _covered(files))
-    return "blake3:" + blake3("".join(lines).encode(errors="surrogateescape")).hexdigest()
+def with_source_digest(
+    tree: SourceTree, source: Source, listing: Listing, published: Revision | None, cancel: Cancellation
+) -> SourceTree:
+    """Returns a downloaded tree with its digest. Raises DigestMismatch if source.digest pins another.
+
+    The files of a pinned source that the digest does not cover are deleted, so that they cannot affect what is served.
+    A file that is already published with the same bytes stays, so that pinning a model makes no new version.
+    """
+    covered = _covered(tree, listing)
+    lines = (f"{bare(tree.files[path].digest)}  {path}\0" for path in covered)
+    digest = "blake3:" + blake3("".join(lines).encode(errors="surrogateescape")).hexdigest()
+    require_pinned(source, digest, covered)
+    uncovered = tree.files.keys() - covered if source.digest else set()
+    dropped = {path for path in uncovered if not _is_published(tree, path, published, cancel)}
+    for path in dropped:  # a converter is given the whole folder
+        (tree.root / path).unlink()
+    files = {path: entry for path, entry in tree.files.items() if path not in dropped}
+    return replace(tree, files=files, source_digest=digest)
 
 
-def require_pinned(source: Source, digest: str | None, files: Files | None = None) -> None:
-    """Raises DigestMismatch if source.digest is set and is not `digest`. The message lists `files`, if given."""
+def require_pinned(source: Source, digest: str | None, covered: list[str] | None = None) -> None:
+    """Raises DigestMismatch if source.digest is set and is not `digest`. The message lists the paths in `covered`."""
     if source.digest in (None, digest):
         return
     listed = ""
-    if files:
-        names = _covered(files)
-        more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-        listed = f" The digest covers {', '.join(map(repr, names[:_MAX_NAMED]))}{more}."
+    if covered:
+        more = f" and {len(covered) - _MAX_NAMED} more" if len(covered) > _MAX_NAMED else ""
+        listed = f" The digest covers {', '.join(map(repr, covered[:_MAX_NAMED]))}{more}."
     raise StallingError(
         Reason.DIGEST_MISMATCH,
         f"{source.shown} has the digest {digest}, and source.digest is {source.digest}.{listed} "
@@ -38,7 +57,16 @@ def require_pinned(source: Source, digest: str | None, files: Files | None = Non
     )
 
 
-def _covered(files: Files) -> list[str]:
+def _covered(tree: SourceTree, listing: Listing) -> list[str]:
     """Lists the paths that count, in the order of their bytes. If all would be left out, all count."""
-    paths = files.keys() - _LEFT_OUT or files.keys()
+    # A folder's listing has already left out a checkpoint's spare files, and an archive must get the same digest.
+    spare = spare_files(tree.files) if listing.drop_unused and listing.is_packed else set()
+    paths = tree.files.keys() - {*_LEFT_OUT, *spare} or tree.files.keys()
     return sorted(paths, key=lambda path: path.encode(errors="surrogateescape"))
+
+
+def _is_published(tree: SourceTree, path: str, published: Revision | None, cancel: Cancellation) -> bool:
+    if not (published and published.versions):
+        return False
+    entry = published.shared.get(path) or published.versions[published.number].files.get(path)
+    return entry is not None and has_digest(tree.root / path, entry.digest, cancel)

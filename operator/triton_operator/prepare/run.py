@@ -25,7 +25,7 @@ from triton_operator.prepare.numbering import number_versions
 from triton_operator.prepare.packages.installer import Installer
 from triton_operator.prepare.packages.provide import Provider
 from triton_operator.prepare.packages.target import TritonPython
-from triton_operator.prepare.pin import require_pinned, source_digest
+from triton_operator.prepare.pin import require_pinned, with_source_digest
 from triton_operator.prepare.reuse import LocalCopies
 from triton_operator.prepare.staging import CopyDiffers, Stager, stamped
 from triton_operator.prepare.test_files import copy_test_files, pull_test_files
@@ -142,9 +142,8 @@ def prepare(
         cancel=cancel,
     )
     tree, signer = verifier.verify(tree)
-    digest = source_digest(tree.files)
-    require_pinned(source, digest, tree.files)
-    tree = replace(converter.convert(tree, listing.fingerprint), source_digest=digest)
+    tree = with_source_digest(tree, source, listing, request.published, cancel)
+    tree = replace(converter.convert(tree, listing.fingerprint), source_digest=tree.source_digest)
     return _Preparation(request, tree, packages, sandbox, cancel, downloaded=True, signer=signer).run()
 
 
