@@ -139,7 +139,8 @@ spec:
                     required:
                     - secretRef
                     type: object
-                    description: Requires that the source has a valid OpenSSF model.sig at its top.
+                    description: Requires that the source has a valid OpenSSF model.sig at its top, or beside it
+                      if it is a single file.
                   include:
                     description: Globs over paths below a prefix. If given, only matching files are pulled.
                     items:

@@ -123,7 +123,7 @@ class Source(ApiModel):
     )
     """The digest that the pulled files must have, in whatever store they lie. Copy it from status.sourceDigest."""
     verify: Verify | None = None
-    """Requires that the source has a valid OpenSSF model.sig at its top."""
+    """Requires that the source has a valid OpenSSF model.sig at its top, or beside it if it is a single file."""
     include: list[str] = []
     """Globs over paths below a prefix. If given, only matching files are pulled."""
     exclude: list[str] = []
