@@ -174,6 +174,9 @@ def test_an_image_may_be_compressed_with_zstd_in_several_frames(shelves):
     frames = zstd.compress(packed[:100_000]) + zstd.compress(packed[100_000:])
     push(shelf, f"{IMAGE}.config.v1+json", [(f"{IMAGE}.layer.v1.tar+zstd", frames, {})])
     assert shelf.pull() == files
+    skippable = b"\x50\x2a\x4d\x18" + (4).to_bytes(4, "little") + len(frames).to_bytes(4, "little")
+    push(shelf, f"{IMAGE}.config.v1+json", [(f"{IMAGE}.layer.v1.tar+zstd", skippable + frames, {})])
+    assert shelf.pull() == files
     for damaged in (frames[:-9000], frames[:4] + noise(1000)):
         push(shelf, f"{IMAGE}.config.v1+json", [(f"{IMAGE}.layer.v1.tar+zstd", damaged, {})])
         with refused(Reason.INVALID_ARTIFACT, "cannot be unpacked"):

@@ -29,7 +29,7 @@ from triton_operator.sources.workdir import make_folders, write_back
 
 _OTHER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".7z", ".rar")
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", (b"PK\x03\x04", b"PK\x05\x06"), b"\x80\x02"
-_ZSTD = b"\x28\xb5\x2f\xfd"
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, and the skippable frame that pzstd puts first
 _TORCH_RECORDS = re.compile(r"[^/]+/(data\.pkl|\.data/version|archive_format)")
 _INDEX_BYTES_PER_FILE = 512
 _ENCRYPTED, _UTF8_NAME, _UNICODE_PATH_FIELD = 0x1, 0x800, 0x7075
@@ -124,7 +124,7 @@ def _inflated(file: io.BufferedReader, stack: ExitStack, cancel: Cancellation) -
     file.seek(0)
     too_large = ValueError("a header is too large")
     packed: Any = _BoundedReader(file, 2 * MIB, too_large, cancel)
-    if not (magic := file.peek(4)).startswith((_GZIP, _ZSTD)):
+    if not (magic := file.peek(4)).startswith((_GZIP, *_ZSTD)):
         return packed
     inflated = zstd.ZstdFile(packed) if magic.startswith(_ZSTD) else gzip.GzipFile(fileobj=packed)
     return _BoundedReader(stack.enter_context(inflated), 2 * MIB, too_large, cancel)
