@@ -170,6 +170,10 @@ class RemoteObject:
             body = opened.enter_context(self._store.open(file, span))
             if not self._store.is_same(file, body.headers):
                 raise changing(self.name)
+            # Such a reply may hold the whole file or just the range, so none of its bytes can be placed.
+            if not (whole or body.headers.keys() & {"content-length", "content-range"}):
+                opened.close()
+                return self._open(0, file.size)
             has_full_size = body.headers.get("content-length", str(file.size)) == str(file.size)
             if whole:
                 self._headers = body.headers
