@@ -68,6 +68,20 @@ def test_a_gzip_stored_object_is_pinned_by_either_form_and_bounded_by_its_inflat
         )
 
 
+def test_a_gzip_stored_object_is_pulled_through_a_proxy_that_always_inflates_it(shelves):
+    shelf, content = shelves("gs"), noise(5000) * 3
+    shelf.server.put("a", gzip.compress(content), "gzip")
+    answer = shelf.server.answer
+
+    def inflating(asked):
+        del asked.headers["accept-encoding"]
+        return answer(asked)
+
+    shelf.server.answer = inflating
+    link = replace(shelf, uri=f"{shelf.server.endpoint}/models/a", secret=None, endpoint=None)
+    assert link.pull(sha256=hashlib.sha256(content).hexdigest()) == link.pull() == {"a": content}
+
+
 @pytest.mark.slow
 def test_a_signed_folder_that_was_uploaded_with_gzip_is_served_and_a_damaged_one_refused(
     pipeline, shelves, start_triton

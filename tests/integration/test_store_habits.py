@@ -10,7 +10,7 @@ import requests
 from dev.process import wait_until
 from dev.proxy import Fault, Proxy
 from dev.samples import python_scaler
-from dev.stores.fake import Answer, Fake, as_json
+from dev.stores.fake import Answer, Fake, as_json, in_range
 from tests.support.models import UNTRIED, message, reason
 from tests.support.sources import contents, noise, refused
 from tests.support.stores import *  # noqa: F403
@@ -42,6 +42,7 @@ def hub(shelves):
 
 def calls(hub):
     """Counts the requests to the resolver, the CDN's refusals and the ranges that the CDN sent."""
+    wait_until(lambda: all(asked.bytes_sent for asked in hub.cdn.requests))  # nobody waits for a refusal's body
     refusals = sum(asked.bytes_sent == len("Auth failed: invalid range") for asked in hub.cdn.requests)
     resolved = sum("/resolve/" in asked.path for asked in hub.proxy.requests)
     return resolved, refusals, len(hub.cdn.requests) - refusals
@@ -89,6 +90,36 @@ def test_a_pull_that_a_limit_stopped_is_resumed_even_from_a_cache_without_ranges
     assert contents(pull()) == PARTS
     assert [asked.headers["range"] for asked in hub.cdn.requests] == [f"bytes={40 * MIB}-{41 * MIB - 1}"]
     assert seen[-1] == 41 * MIB
+
+
+def test_a_range_that_arrives_with_no_length_and_no_position_is_not_taken_for_the_whole_file(shelves):
+    """A proxy that streams replies may drop both headers. The file has no checksum to expose misplaced bytes."""
+    shelf, content, ranges = shelves("https"), noise(2 * PART_SIZE + MIB), []
+
+    def answer(asked):
+        ranges.append(asked.headers["range"])
+        honest = in_range(asked, content, {"etag": '"1"'})
+        return Answer(200, honest.body, {"etag": '"1"'}, sized=False) if len(ranges) in (2, 3) else honest
+
+    shelf.server.answer = answer
+    pulled = shelf.pull(uri=f"{shelf.server.endpoint}/m.bin")
+    assert pulled == {"m.bin": content}
+    assert ranges[:3] == ["bytes=0-511", f"bytes=0-{PART_SIZE - 1}", None]
+
+
+def test_a_limit_of_the_host_that_a_link_redirects_to_holds_up_no_other_link(shelves, clock):
+    """Otherwise a tenant with a server of their own could stop all models behind a link shortener for an hour."""
+    shelf = shelves("https")
+    shelf.put({"a": b"a"})
+    with Proxy(shelf.server.endpoint) as elsewhere:
+        elsewhere.inject(LIMITED)
+        redirect = Fault(302, reply_headers={"location": elsewhere.endpoint})
+        shelf.proxy.inject(redirect, when=lambda asked: "leads=away" in asked.path)
+        for _ in range(2):
+            with refused(Reason.SOURCE_RATE_LIMITED, elsewhere.endpoint):
+                shelf.pull(uri=f"{shelf.uri}&leads=away")
+        assert (len(shelf.proxy.requests), len(elsewhere.requests)) == (1, 1)
+    assert shelf.pull() == {"a": b"a"}
 
 
 def test_a_limited_model_stays_ready_and_is_updated_afterwards(pipeline, shelves, clock):

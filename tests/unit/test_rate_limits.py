@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("clock")
     ("headers", "seconds"),
     [
         ({"retry-after": " 120 "}, 120),
+        ({"retry-after": "120, 120"}, 120),
         ({"retry-after": "Wed, 21 Oct 2015 07:30:00 GMT"} | DATE, 120),
         ({"retry-after": "Wed Oct 21 07:30:00 2015"} | DATE, 120),
         ({"retry-after": "1445412600"} | DATE, 120),

@@ -66,6 +66,8 @@ class Access:
     """Globs of the endpoints that may be called, also after a redirect. Empty allows all."""
     allowed_hosts: tuple[str, ...] = ()
     """Globs of the hosts that a web server may redirect to. For a web server, --allowed-bucket names hosts."""
+    link: str | None = None
+    """For a web server, a digest of the URL. Its redirects may lead to a host that any tenant controls."""
     trusted_endpoint: bool = False
     """Whether the endpoint is AWS, or was chosen or allowed by the administrator."""
     own_endpoint: str | None = None

@@ -226,15 +226,17 @@ class Client:
             )
         reply = HttpResponse(response, url, self.abort)
         self.date = reply.headers.get("date")
-        if busy := self.busy(reply.status, reply.headers):
+        if busy := self.busy(reply.status, reply.headers, origin=origin):
             reply.close()
             raise busy
         return reply
 
-    def busy(self, status: int, headers: Mapping[str, str], who: str = "it") -> Exception | None:
+    def busy(
+        self, status: int, headers: Mapping[str, str], who: str = "it", *, origin: str = ""
+    ) -> Exception | None:
         """Returns the error for a reply that means "try again later", or None for any other reply."""
         if status == 429:
-            return rate_limits.refusal(self.access, headers)
+            return rate_limits.refusal(self.access, headers, origin)
         return Interrupted(f"{who} answered {status}") if status in _BUSY_STATUSES else None
 
     def retry(self, attempt: Callable[[], T]) -> T:

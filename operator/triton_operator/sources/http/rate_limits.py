@@ -35,6 +35,8 @@ class RateLimit:
     """The Unix time before which the host must not be asked, or 0 if the reply did not say."""
     quota: str = ""
     """The limit in words, such as "500 api requests in 300 s", if the reply stated it."""
+    elsewhere: str = ""
+    """The host that answered after a web server's redirect. Such a limit holds only for the URL that led there."""
 
 
 _lock = threading.Lock()
@@ -60,7 +62,7 @@ def parse(headers: Mapping[str, str]) -> RateLimit:
 
 def record(access: Access, limit: RateLimit) -> None:
     """Keeps every source with this host and login from asking until the limit ends."""
-    now, key = time.time(), _key(access)
+    now, key = time.time(), _key(access, access.link if limit.elsewhere else None)
     limit = replace(limit, until=min(now + MAX_WAIT_SECONDS, limit.until))
     with _lock:
         _limits[key] = max(_limits.get(key, limit), limit, key=lambda each: each.until)
@@ -69,7 +71,8 @@ def record(access: Access, limit: RateLimit) -> None:
 
 
 def current(access: Access) -> RateLimit | None:
-    limit = _limits.get(_key(access)) if _limits else None
+    keys = [_key(access, link) for link in {None, access.link}] if _limits else []
+    limit = max(filter(None, map(_limits.get, keys)), key=lambda each: each.until, default=None)
     return limit if limit and limit.until > time.time() else None
 
 
@@ -84,9 +87,9 @@ def require_none(access: Access) -> None:
         raise _error(access, limit)
 
 
-def refusal(access: Access, headers: Mapping[str, str]) -> RateLimited:
-    """Records a 429 of the store, its token service or its CDN, and returns the error for it."""
-    limit = parse(headers)
+def refusal(access: Access, headers: Mapping[str, str], origin: str = "") -> RateLimited:
+    """Records a 429 of the store, its token service or its CDN, and returns the error for it. `origin` sent it."""
+    limit = replace(parse(headers), elsewhere=origin if access.link and origin != access.endpoint else "")
     record(access, limit)
     return _error(access, current(access) or replace(limit, until=0))
 
@@ -101,23 +104,24 @@ def _error(access: Access, limit: RateLimit) -> RateLimited:
     )
     return RateLimited(
         Reason.SOURCE_RATE_LIMITED,
-        f"{access.endpoint or 'AWS'} says that {access.reader} has reached its rate limit{quota} (429). "
-        f"The host is asked again {when}. {fix}",
+        f"{limit.elsewhere or access.endpoint or 'AWS'} says that {access.reader} has reached its rate limit{quota} "
+        f"(429). The host is asked again {when}. {fix}",
     )
 
 
-def _key(access: Access) -> str:
+def _key(access: Access, link: str | None) -> str:
     """Identifies a host and a login by the credentials themselves, since Secrets of any name may hold them."""
     host = access.endpoint and guard.origin_of(access.endpoint)
     keys = [access.access_key, access.secret_key, access.role_arn, sorted(access.login)]
-    return hash_value([host, None if access.anonymous else keys])
+    return hash_value([host, None if access.anonymous else keys, link])
 
 
 def _seconds(stated: str, date: str) -> float | None:
     """Turns seconds, a Unix time or an HTTP date into a wait. Times count from the reply's Date, as clocks differ."""
     now = _unix_time(date) or time.time()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", stated.strip()):
-        return float(stated) - (now if float(stated) > _UNIX_TIME_FROM else 0)
+    # A header that both a proxy and the store set arrives as a list.
+    if number := re.fullmatch(r"([0-9]+(\.[0-9]+)?)(,.*)?", stated.strip()):
+        return float(number[1]) - (now if float(number[1]) > _UNIX_TIME_FROM else 0)
     moment = _unix_time(stated)
     return None if moment is None else moment - now
 

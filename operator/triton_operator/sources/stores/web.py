@@ -24,6 +24,8 @@ from triton_operator.sources.stores import logins
 from triton_operator.sources.transfer.remote import count_download
 
 _SAMPLE = 512
+_FIRST_BYTES = {"Range": f"bytes=0-{_SAMPLE - 1}"}
+_AS_STORED = {"Accept-Encoding": "gzip"}
 _START = rb"(\xef\xbb\xbf)?\s*"
 _HTML = re.compile(
     _START + rb"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*+<(!doctype html|html|head|body)", re.I | re.S
@@ -47,14 +49,14 @@ class WebStore(Store):
         expected = "username and password, token or ca.crt"
         home = guard.origin_of(source.uri)
         access = logins.resolve(source, secret, policy, read=read, expected=expected, home=home)
-        return replace(access, allowed_hosts=policy.allowed_buckets)
+        return replace(access, allowed_hosts=policy.allowed_buckets, link=hash_value(source.uri))
 
     def resolve(self, limits: Limits, cancel: Cancellation) -> Resolved:
         file = self.client.query("a file", lambda: self._probe(limits, cancel))
         return Resolved([file], single=True, revision=file.etag, immutable=not file.location)
 
     def open(self, file: RemoteFile, span: Mapping[str, str]) -> HttpResponse:
-        as_stored = {"Accept-Encoding": "gzip"} if file.gzipped else {}
+        as_stored = _AS_STORED if file.gzipped else {}
         return self.client.get(
             self.source.uri, self._authorization() | as_stored | dict(span)
         ).require_success()
@@ -73,7 +75,7 @@ class WebStore(Store):
 
     def _probe(self, limits: Limits, cancel: Cancellation) -> RemoteFile:
         """Describes the file from a GET of its first bytes. A HEAD would miss an HTML page, and break a signature."""
-        with self._get({"Range": f"bytes=0-{_SAMPLE - 1}"}) as reply:
+        with self._get(_FIRST_BYTES) as reply:
             headers, ranged, start = reply.headers, reply.status == 206, reply.read(_SAMPLE)
         # Some servers call every file text/html, so that alone says nothing.
         if _HTML.match(start) or (
@@ -89,9 +91,11 @@ class WebStore(Store):
             else headers.get("content-length", "")
         )
         name, validator, checksum = self._file_name(headers), _validator(headers), _stated_digest(headers)
-        if gzipped := _is_gzipped(headers):
-            # GCS inflates such an object for this request and ignores its range, but describes the stored bytes.
+        # GCS inflates a gzip-stored object for this request and ignores its range, but describes the stored bytes.
+        if gzipped := _is_gzipped(headers) and self._sends_as_stored():
             length, ranged = headers["x-goog-stored-content-length"], True
+        elif _is_gzipped(headers):
+            checksum = None
         if length.isdecimal() and validator:
             # A redirect may later lead to another file of the same time and size, so its path is part of the
             # location. A path on another host is left out, because it may hold a signature that changes.
@@ -102,6 +106,11 @@ class WebStore(Store):
             return RemoteFile(name, name, int(length), f"sha256:{self.source.sha256.lower()}", ranged=ranged)
         size, digest = self._read_through(limits, cancel)
         return RemoteFile(name, name, size, digest, checksum or digest, ranged=ranged)
+
+    def _sends_as_stored(self) -> bool:
+        """Says whether a gzip-stored object can be had compressed. A proxy in front of GCS may always inflate it."""
+        with self._get(_FIRST_BYTES | _AS_STORED) as reply:
+            return reply.headers.get("content-encoding") == "gzip"
 
     def _read_through(self, limits: Limits, cancel: Cancellation) -> tuple[int, str]:
         """Finds the size and the digest of a file whose server gives no way to tell that it has changed."""
