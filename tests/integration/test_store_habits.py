@@ -42,7 +42,8 @@ def hub(shelves):
 
 def calls(hub):
     """Counts the requests to the resolver, the CDN's refusals and the ranges that the CDN sent."""
-    wait_until(lambda: all(asked.bytes_sent for asked in hub.cdn.requests))  # nobody waits for a refusal's body
+    # A pull does not wait for a refusal's body, so the proxy may not have counted it yet.
+    wait_until(lambda: all(asked.bytes_sent for asked in hub.cdn.requests))
     refusals = sum(asked.bytes_sent == len("Auth failed: invalid range") for asked in hub.cdn.requests)
     resolved = sum("/resolve/" in asked.path for asked in hub.proxy.requests)
     return resolved, refusals, len(hub.cdn.requests) - refusals
