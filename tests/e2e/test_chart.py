@@ -171,7 +171,7 @@ def test_triton_understands_the_charts_ipv6_addresses(needs_triton, tmp_path):
     triton.url = f"http://[::1]:{triton.port}"
     with triton:
         assert InferenceServerClient(f"[::1]:{triton.grpc_port}").is_server_live()
-        assert answers(f"http://[::1]:{triton.metrics_port}/metrics")
+        wait_until(lambda: answers(f"http://[::1]:{triton.metrics_port}/metrics"))  # this port opens last
         assert Replica(triton.url).takes_commands()
 
 

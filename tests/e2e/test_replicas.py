@@ -74,10 +74,12 @@ def test_replicas_are_followed_as_they_join_restart_and_leave(site, start_triton
     site.cluster.kubectl("delete", "endpointslice", "first", "-n", site.namespace)
     assert served_by(1, 1).holds("Ready")
 
+    loads = second.log().count("successfully loaded 'm'")
     assert kill_processes_of(second, "m") == 1
     with pytest.raises(InferenceError, match="is not healthy"):
         ask(second, "m")
     wait_until(lambda: "ProcessDied" in dict(site.events("m")))
+    wait_until(lambda: second.log().count("successfully loaded 'm'") > loads)
     assert ask(second, "m") == 2
 
     site.apply("m", site.bucket.uri("m/"), suspend=True)

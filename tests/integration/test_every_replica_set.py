@@ -50,6 +50,11 @@ def answer(pod, model="m"):
         return str(error)
 
 
+def await_loads(pod, model, count):
+    """Waits for the end of a restart. A mirror may report a death before it has restarted the process."""
+    wait_until(lambda: pod.triton.log().count(f"successfully loaded '{model}'") >= count)
+
+
 def test_a_change_is_tried_on_one_replica_and_reaches_clients_only_if_it_passes(fleet):
     pods = first, second = fleet.pod("a"), fleet.pod("b")
     status = fleet.publish("m", scaler(fleet, 2))
@@ -94,9 +99,11 @@ def test_a_model_whose_process_dies_is_reported_and_restarted_with_its_ensemble_
     for death in (1, 2):
         assert kill_processes_of(pod.triton, "m") == 1
         assert "is not healthy" in answer(pod, "e")
-        status = fleet.until("m", lambda status, death=death: fleet.events.count("ProcessDied") == death)
+        fleet.until("m", lambda status, death=death: fleet.events.count("ProcessDied") == death)
+        await_loads(pod, "m", 1 + death)
+        status = fleet.until("m", lambda status: status.holds("Ready"))
         assert "The process of version 1 of 'm' was found dead" in status.servers.message
-        assert (status.holds("Ready"), answer(pod), answer(pod, "e")) == (True, 2, 2)
+        assert (answer(pod), answer(pod, "e")) == (2, 2)
     assert fleet.again("m") == status
     assert fleet.events.count("ProcessDied") == 2
 
@@ -118,6 +125,7 @@ def test_a_text_model_is_restarted_whichever_of_its_processes_dies(fleet, tmp_pa
         with pytest.raises(InferenceError, match="is not healthy"):
             scores()
         fleet.until("m", lambda status, deaths=deaths: fleet.events.count("ProcessDied") >= deaths)
+        await_loads(pod, name, 2)
         assert scores() == before
 
 
@@ -141,6 +149,7 @@ def test_a_decoupled_model_is_restarted_when_one_of_its_two_processes_dies(fleet
     os.kill(last, 9)
     wait_until(lambda: statuses(1) != {200})  # Triton gives a request to whichever instance is first to ask
     fleet.until("m", lambda status: "ProcessDied" in fleet.events)
+    await_loads(pod, "m", 2)
     assert statuses(4) == {200}
 
 
@@ -152,6 +161,7 @@ def test_a_suspended_model_whose_process_dies_is_restarted(fleet):
     assert kill_processes_of(pod.triton, "m") == 1
     assert "is not healthy" in answer(pod)
     fleet.until("m", lambda status: "ProcessDied" in fleet.events and status.holds("Ready"))
+    await_loads(pod, "m", 2)
     assert answer(pod) == 2
 
 
