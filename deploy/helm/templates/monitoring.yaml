@@ -68,11 +68,11 @@ spec:
           annotations:
             summary: A new version of {{ $resource }} failed on Triton and was withdrawn. Its Events give the cause.
         - alert: TritonModelSourceUnreachable
-          expr: triton_operator_model_problem{ {{- $ours -}} ,reason="SourceUnreachable"}
+          expr: triton_operator_model_problem{ {{- $ours -}} ,reason=~"SourceUnreachable|SourceRateLimited"}
           for: 30m
           labels: {severity: warning}
           annotations:
-            summary: The source of {{ $resource }} cannot be reached. The model keeps serving, but cannot be updated or repaired.
+            summary: The source of {{ $resource }} cannot be reached, or limits its requests. The model keeps serving, but cannot be updated or repaired.
         - alert: TritonModelRequestsFailing
           expr: {{ $failures }} / ({{ $failures }} + {{ $successes }}) > {{ required "set prometheusRule.failureRatio, or upgrade with --reset-then-reuse-values" .Values.prometheusRule.failureRatio }}
           for: 5m
