@@ -39,17 +39,17 @@ The tables below list every field. `kubectl explain tm.spec` gives the same text
 | Term | Meaning |
 |---|---|
 | Repository | The folder on the operator's volume from which Triton loads models. |
-| Pull | To download a model's files from S3, its [source](sources.md), and verify them. |
+| Pull | To download a model's files from its [source](sources.md), and verify them. |
 | Staging | The folder on the volume where files wait until they have been checked. |
 | Publish | To move checked files into the repository, as a numbered [version](rollouts.md#versions). |
 | Retire | To remove a version from the repository. |
 | Artifact | A file that a version needs, such as `model.pt`. |
 | Config | Triton's `config.pbtxt`. It is *bundled* if the source has one, and otherwise generated. |
 | Inspection | [Running the model](formats.md#inspection) to find its tensors and whether batching is safe. |
-| Signature | The names, types and shapes of a model's inputs and outputs. |
+| Signature | An OpenSSF [`model.sig`](signing.md). The field `status.signature` lists inputs and outputs instead. |
 | Replica | One Triton server. |
 | Pass | One round of reconciling: comparing a resource with what is served, and acting on it. |
-| The operator's identity | The operator's own [S3 credentials](credentials.md#the-operators-identity). |
+| The operator's identity | The operator's own [credentials](credentials.md#the-operators-identity). |
 """
 ARGOCD_PATCH = """\
 # Written by `make generate` from health.lua. Apply it with:
