@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -50,9 +51,13 @@ def answer(pod, model="m"):
         return str(error)
 
 
-def await_loads(pod, model, count):
-    """Waits for the end of a restart. A mirror may report a death before it has restarted the process."""
-    wait_until(lambda: pod.triton.log().count(f"successfully loaded '{model}'") >= count)
+@contextmanager
+def until_restarted(pod, model):
+    """Ends once Triton has loaded the model again. A mirror may report a death before that."""
+    loaded = f"successfully loaded '{model}'"
+    before = pod.triton.log().count(loaded)
+    yield
+    wait_until(lambda: pod.triton.log().count(loaded) > before)
 
 
 def test_a_change_is_tried_on_one_replica_and_reaches_clients_only_if_it_passes(fleet):
@@ -97,10 +102,10 @@ def test_a_model_whose_process_dies_is_reported_and_restarted_with_its_ensemble_
     fleet.publish("m", scaler(fleet, 2), tests=expecting(2))
     fleet.publish("e", None, config=ensemble_around("m"))
     for death in (1, 2):
-        assert kill_processes_of(pod.triton, "m") == 1
-        assert "is not healthy" in answer(pod, "e")
-        fleet.until("m", lambda status, death=death: fleet.events.count("ProcessDied") == death)
-        await_loads(pod, "m", 1 + death)
+        with until_restarted(pod, "m"):
+            assert kill_processes_of(pod.triton, "m") == 1
+            assert "is not healthy" in answer(pod, "e")
+            fleet.until("m", lambda status, death=death: fleet.events.count("ProcessDied") == death)
         status = fleet.until("m", lambda status: status.holds("Ready"))
         assert "The process of version 1 of 'm' was found dead" in status.servers.message
         assert (answer(pod), answer(pod, "e")) == (2, 2)
@@ -121,11 +126,11 @@ def test_a_text_model_is_restarted_whichever_of_its_processes_dies(fleet, tmp_pa
 
     before = scores()
     for deaths, name in enumerate(("m", network), 1):  # the stand-in for ONNX Runtime has a process too
-        assert kill_processes_of(pod.triton, name)
-        with pytest.raises(InferenceError, match="is not healthy"):
-            scores()
-        fleet.until("m", lambda status, deaths=deaths: fleet.events.count("ProcessDied") >= deaths)
-        await_loads(pod, name, 2)
+        with until_restarted(pod, name):
+            assert kill_processes_of(pod.triton, name)
+            with pytest.raises(InferenceError, match="is not healthy"):
+                scores()
+            fleet.until("m", lambda status, deaths=deaths: fleet.events.count("ProcessDied") >= deaths)
         assert scores() == before
 
 
@@ -146,10 +151,11 @@ def test_a_decoupled_model_is_restarted_when_one_of_its_two_processes_dies(fleet
 
     last = int(pids.read_text().split()[-1])
     wait_until(lambda: thread_states(last) == {"S"})
-    os.kill(last, 9)
-    wait_until(lambda: statuses(1) != {200})  # Triton gives a request to whichever instance is first to ask
-    fleet.until("m", lambda status: "ProcessDied" in fleet.events)
-    await_loads(pod, "m", 2)
+    with until_restarted(pod, "m"):
+        os.kill(last, 9)
+        # Triton gives a request to whichever instance is first to ask.
+        wait_until(lambda: statuses(1) != {200})
+        fleet.until("m", lambda status: "ProcessDied" in fleet.events)
     assert statuses(4) == {200}
 
 
@@ -158,10 +164,10 @@ def test_a_suspended_model_whose_process_dies_is_restarted(fleet):
     pod, uri = fleet.pod("a"), scaler(fleet, 2)
     fleet.publish("m", uri)
     fleet.apply("m", uri, suspend=True)
-    assert kill_processes_of(pod.triton, "m") == 1
-    assert "is not healthy" in answer(pod)
-    fleet.until("m", lambda status: "ProcessDied" in fleet.events and status.holds("Ready"))
-    await_loads(pod, "m", 2)
+    with until_restarted(pod, "m"):
+        assert kill_processes_of(pod.triton, "m") == 1
+        assert "is not healthy" in answer(pod)
+        fleet.until("m", lambda status: "ProcessDied" in fleet.events and status.holds("Ready"))
     assert answer(pod) == 2
 
 
