@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from email.utils import parsedate_to_datetime
 from typing import Annotated
 from urllib.parse import unquote
 
@@ -18,6 +17,7 @@ from triton_operator.sources import paths
 from triton_operator.sources.access import Access
 from triton_operator.sources.checkpoint_files import spare_files
 from triton_operator.sources.http.client import HttpError
+from triton_operator.sources.http.dates import unix_time
 from triton_operator.sources.registry import naming_the_version, open_store
 from triton_operator.sources.store import RemoteFile, Resolved, Store
 from triton_operator.sources.stores.hub_weights import needed
@@ -183,9 +183,7 @@ def list_with(
 
 def _age(files: list[RemoteFile], store: Store) -> float:
     """Returns the age of the newest file by the store's own clock, since ours may differ. An unknown age is 0."""
-    try:
-        now = parsedate_to_datetime(store.client.date or "").timestamp()
-    except ValueError:
+    if (now := unix_time(store.client.date or "")) is None:
         return 0
     return max(0, min(0 if file.modified is None else now - file.modified for file in files))
 

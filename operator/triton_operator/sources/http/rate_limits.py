@@ -4,15 +4,13 @@ import re
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 
 from triton_operator.errors import Reason, TransientError
 from triton_operator.repository.digest import hash_value
 from triton_operator.sources.access import Access
 from triton_operator.sources.http import guard
+from triton_operator.sources.http.dates import unix_time
 
 MAX_WAIT_SECONDS = 3600.0
 """A host that asks for a longer wait is asked again after this one."""
@@ -118,19 +116,12 @@ def _key(access: Access, link: str | None) -> str:
 
 def _seconds(stated: str, date: str) -> float | None:
     """Turns seconds, a Unix time or an HTTP date into a wait. Times count from the reply's Date, as clocks differ."""
-    now = _unix_time(date) or time.time()
+    now = unix_time(date) or time.time()
     # A header that both a proxy and the store set arrives as a list.
     if number := re.fullmatch(r"([0-9]+(\.[0-9]+)?)(,.*)?", stated.strip()):
         return float(number[1]) - (now if float(number[1]) > _UNIX_TIME_FROM else 0)
-    moment = _unix_time(stated)
+    moment = unix_time(stated)
     return None if moment is None else moment - now
-
-
-def _unix_time(date: str) -> float | None:
-    with suppress(ValueError, OverflowError):
-        moment = parsedate_to_datetime(date)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return None
 
 
 def _quota(headers: Mapping[str, str], spent: str) -> str:
